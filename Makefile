@@ -1,0 +1,43 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc --python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) protos/afmesh/v1/*.proto
+
+.PHONY: serve test lint format stubs check-stubs check-install
+
+serve: $(READY)
+	@exec $(BIN)/afmesh serve $(MODEL) $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY) check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stubs: $(READY)
+	$(call PROTOC,protos)
+
+check-stubs: $(READY)
+	@fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+	diff -r -x '*.proto' -x __pycache__ -x __init__.py $$fresh/afmesh/v1 protos/afmesh/v1 || \
+	{ echo "The committed stubs do not match the protos: run 'make stubs'."; exit 1; }
+
+check-install: $(READY)
+	$(BIN)/pytest tests/check_install.py
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "afmesh needs Python 3.11 or later: pass PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@touch $@

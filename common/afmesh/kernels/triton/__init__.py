@@ -1,0 +1,1 @@
+"""Triton twins of the reference kernels, and the kernels that move frames."""

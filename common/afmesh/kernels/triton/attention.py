@@ -1,0 +1,124 @@
+"""Causal attention over the paged KV cache, for decode and prefill alike.
+
+A program takes the query heads that share one KV head, for a few tokens, so the cache is read once for them all.
+Decode has too few such programs to fill the GPU, so it splits each context and merges the parts afterwards.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from afmesh.kernels.triton import tiles
+from afmesh.kernels.types import PAGE, PagedBatch
+
+_MAX_SPLITS = 32
+
+
+@triton.jit(do_not_specialize=["first_sequence", "splits"])
+def _attend(
+    q: tl.tensor, q_stride: int, cache: tl.tensor, head_stride: int, out: tl.tensor, log_sums: tl.tensor,
+    starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
+    scale: float, first_sequence: int, splits: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    # Later tiles see more of the context, so they start first.
+    work = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = work % KV_HEADS
+    split = work // KV_HEADS % splits
+    tile = work // KV_HEADS // splits
+    sequence = first_sequence + tl.program_id(1)
+    start = tl.load(starts + sequence)
+    new = tl.load(starts + sequence + 1) - start
+    length = tl.load(lengths + sequence)
+    own_pages = pages + tl.load(page_starts + sequence)
+    if tile * BLOCK_M >= new * GROUP:
+        return
+
+    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    token = (start + row // GROUP).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = length - new + row // GROUP
+    column = tl.arange(0, BLOCK_D)
+    wanted = (row < new * GROUP)[:, None] & (column < DIM)[None, :]
+    queries = tl.load(q + token[:, None] * q_stride + head[:, None] * DIM + column[None, :], wanted, 0.0)
+    keys = cache + kv_head.to(tl.int64) * head_stride
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * head_stride
+
+    visible = tl.minimum(length, length - new + (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+    span = tl.cdiv(tl.cdiv(visible, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(visible, (split + 1) * span)
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for begin in range(split * span, end, BLOCK_N):
+        at = begin + tl.arange(0, BLOCK_N)
+        slot = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64) * PAGE + at % PAGE
+        offsets = slot[:, None] * DIM + column[None, :]
+        filled = (at < end)[:, None] & (column < DIM)[None, :]
+        k = tl.load(keys + offsets, filled, 0.0)
+        v = tl.load(values + offsets, filled, 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(at[None, :] <= position[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        odds = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(odds, 1)
+        acc = tl.dot(odds.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)  # a split past the end of a short context saw nothing
+    target = (token * KV_HEADS * GROUP + head) * splits + split
+    tl.store(out + target[:, None] * DIM + column[None, :], acc / total[:, None], wanted)
+    if log_sums is not None:
+        tl.store(log_sums + target, peak + tl.log2(total), row < new * GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: int,
+    DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, BLOCK_S)
+    column = tl.arange(0, BLOCK_D)
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    values = tl.load(parts + (row * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
+    log_sum = tl.load(log_sums + row * splits + split, split < splits, -float("inf"))
+    shares = tl.exp2(log_sum - tl.max(log_sum))
+    tl.store(out + row * DIM + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < DIM)
+
+
+def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    _, heads, dim = q.shape
+    kv_heads = cache.shape[1]
+    group = heads // kv_heads
+    block_d = max(triton.next_power_of_2(dim), 16)
+    out = q.new_empty(q.shape)
+
+    def launch(
+        tile: tiles.Tile, first: int, sequences: int, new: int, splits: int, into: Tensor, log_sums: Tensor | None
+    ) -> None:
+        _attend[(triton.cdiv(new * group, tile.rows) * splits * kv_heads, sequences)](
+            q, q.stride(0), cache, cache.stride(1), into, log_sums,
+            batch.starts, batch.lengths, batch.page_starts, batch.pages, scale * math.log2(math.e), first, splits,
+            kv_heads, group, dim, PAGE, tile.rows, tile.columns, block_d, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    if decodes := batch.decodes:
+        tile = tiles.attention_tile(True, q)
+        tile = tile._replace(rows=max(tile.rows, min(triton.next_power_of_2(group), 64)))
+        splits = min(max(tile.depth * tiles.processors(q.device) // (decodes * kv_heads), 1), _MAX_SPLITS)
+        if splits == 1:
+            launch(tile, 0, decodes, 1, 1, out, None)
+        else:
+            parts = q.new_empty((decodes * heads, splits, dim), dtype=torch.float32)
+            log_sums = q.new_empty((decodes * heads, splits), dtype=torch.float32)
+            launch(tile, 0, decodes, 1, splits, parts, log_sums)
+            _merge[(decodes * heads,)](parts, log_sums, out, splits, dim, _MAX_SPLITS, block_d)
+    if prefills := len(batch.lengths) - decodes:
+        launch(tiles.attention_tile(False, q), decodes, prefills, batch.longest_chunk, 1, out, None)
+    return out

@@ -1,0 +1,199 @@
+"""Moves rows between tensors and mailboxes, and signals through their control blocks.
+
+Mailboxes are named by address, since they may lie in another process's GPU memory or in pinned host memory.
+A frame's row is the hidden state, then the experts (int32), then their weights (float32): see transport.frames.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from afmesh.kernels.triton.experts import add_choices
+from afmesh.kernels.types import Routed
+from afmesh.transport.frames import ANSWERED, DOORBELL, STEP_SHIFT, RowFormat
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _typed(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
+def _fence(ON_GPU: tl.constexpr) -> None:
+    """Makes earlier writes visible to the host and to other GPUs before any later one."""
+    if ON_GPU:
+        tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _assign_rows(
+    experts: tl.tensor, served: tl.tensor, rows: tl.tensor, counts: tl.tensor, tokens: int,
+    TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    shard = tl.program_id(0)
+    first, stop = tl.load(served + 2 * shard), tl.load(served + 2 * shard + 1)
+    choice = tl.arange(0, BLOCK_K)[None, :]
+    count = 0
+    for begin in range(0, tokens, BLOCK):
+        token = begin + tl.arange(0, BLOCK)
+        chosen = tl.load(experts + token[:, None] * TOP_K + choice, (token < tokens)[:, None] & (choice < TOP_K), -1)
+        goes = tl.max(((chosen >= first) & (chosen < stop)).to(tl.int32), 1)
+        tl.store(rows + shard * tokens + token, tl.where(goes > 0, count + tl.cumsum(goes, 0) - 1, -1), token < tokens)
+        count += tl.sum(goes)
+    tl.store(counts + shard, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _pack(
+    hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, rows: tl.tensor, frames: tl.tensor, tokens: int,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    shard = tl.program_id(1)
+    row = tl.load(rows + shard * tokens + token)
+    if row < 0:
+        return
+    address = tl.load(frames + shard) + row.to(tl.int64) * ROW_BYTES
+    for begin in tl.static_range(0, WIDTH, BLOCK):
+        column = begin + tl.arange(0, BLOCK)
+        values = tl.load(hidden + token * WIDTH + column, column < WIDTH)
+        tl.store(_typed(address, hidden) + column, values, column < WIDTH)
+    choice = tl.arange(0, BLOCK_K)
+    inside = choice < TOP_K
+    tl.store(_typed(address + EXPERTS_AT, experts) + choice, tl.load(experts + token * TOP_K + choice, inside), inside)
+    pair_weights = tl.load(weights + token * TOP_K + choice, inside)
+    tl.store(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, pair_weights, inside)
+
+
+def pack(routed: Routed, served: Tensor, frames: Tensor, row: RowFormat) -> tuple[Tensor, Tensor]:
+    """Copies each token to the frame of every shard that serves one of its experts.
+
+    served: [shards, 2] each shard's range of expert ids. frames: [shards] addresses.
+    Returns each token's row in each frame or -1, [shards, tokens], and each frame's row count.
+    """
+    tokens, shards, block_k = len(routed.hidden), len(served), triton.next_power_of_2(row.top_k)
+    rows, counts = routed.experts.new_empty((shards, tokens)), routed.experts.new_empty(shards)
+    _assign_rows[(shards,)](routed.experts, served, rows, counts, tokens, row.top_k, block_k, 256)
+    _pack[(tokens, shards)](
+        *routed, rows, frames, tokens, row.width, row.top_k, row.experts_at, row.bytes, block_k, _BLOCK
+    )
+    return rows, counts
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    replies: tl.tensor, rows: tl.tensor, out: tl.tensor, tokens: int,
+    SHARDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for shard in tl.static_range(SHARDS):
+        row = tl.load(rows + shard * tokens + token).to(tl.int64)
+        reply = _typed(tl.load(replies + shard), out) + row * WIDTH
+        total += tl.load(reply + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+
+
+def combine(replies: Tensor, rows: Tensor, out: Tensor) -> Tensor:
+    """Adds each token's replies, in the order of the shards."""
+    tokens, width = out.shape
+    _combine[(tokens, triton.cdiv(width, _BLOCK))](replies, rows, out, tokens, len(rows), width, _BLOCK)
+    return out
+
+
+@triton.jit(do_not_specialize=["label"])
+def _ring(
+    controls: tl.tensor, counts: tl.tensor, step: tl.tensor, label: int,
+    DOORBELL: tl.constexpr, ANSWERED: tl.constexpr, STEP_SHIFT: tl.constexpr, ON_GPU: tl.constexpr,
+) -> None:  # fmt: skip
+    shard = tl.program_id(0)
+    control = tl.load(controls + shard)
+    rows = tl.load(counts + shard)
+    bell = (tl.load(step).to(tl.int64) << STEP_SHIFT) + label + rows
+    # A shard with no rows gets no frame, so it counts as having answered.
+    tl.store((control + 8 * ANSWERED).to(tl.pointer_type(tl.int32)), (rows == 0).to(tl.int32))
+    _fence(ON_GPU)
+    tl.store((control + 8 * DOORBELL).to(tl.pointer_type(tl.int64)), bell)
+
+
+def ring(controls: Tensor, counts: Tensor, step: Tensor, label: int) -> None:
+    """Tells each mailbox that its frame is complete. `label` is the doorbell less its step and rows."""
+    _ring[(len(controls),)](controls, counts, step, label, DOORBELL, ANSWERED, STEP_SHIFT, step.is_cuda, num_warps=1)
+
+
+@triton.jit(do_not_specialize=["first", "stop"])
+def _gather(
+    table: tl.tensor, hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, targets: tl.tensor,
+    first: int, stop: int, FRAMES: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    frame = tl.arange(0, FRAMES)
+    rows = tl.load(table + frame)
+    frames = tl.load(table + FRAMES + frame)
+    replies = tl.load(table + 2 * FRAMES + frame)
+    row = token - (tl.cumsum(rows, 0) - rows)
+    holds = (row >= 0) & (row < rows)
+    address = tl.sum(tl.where(holds, frames + row * ROW_BYTES, 0))
+    target = tl.sum(tl.where(holds, replies + row * WIDTH * (hidden.dtype.element_ty.primitive_bitwidth // 8), 0))
+    real = address != 0
+
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(_typed(address, hidden) + column, real & (column < WIDTH), 0.0)
+    tl.store(hidden + token * WIDTH + column, values, column < WIDTH)
+    if tl.program_id(1) == 0:
+        choice = tl.arange(0, BLOCK_K)
+        inside = choice < TOP_K
+        chosen = tl.load(_typed(address + EXPERTS_AT, experts) + choice, real & inside, -1)
+        pair_weights = tl.load(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, real & inside, 0.0)
+        local = tl.where((chosen >= first) & (chosen < stop), chosen - first, -1)
+        tl.store(experts + token * TOP_K + choice, local, inside)
+        tl.store(weights + token * TOP_K + choice, pair_weights, inside)
+        tl.store(targets + token, target)
+
+
+def gather(table: Tensor, served: range, row: RowFormat, into: Routed, targets: Tensor) -> None:
+    """Joins frames into one batch, numbering experts from the shard's first. Spare rows get no expert.
+
+    table: [4, frames] each frame's rows, address, reply address and flag address; zero past the last frame.
+    targets: [tokens] receives the address of each row's reply, or zero.
+    """
+    _gather[(len(targets), triton.cdiv(row.width, _BLOCK))](
+        table, *into, targets, served.start, served.stop, table.shape[1], row.width, row.top_k,
+        row.experts_at, row.bytes, triton.next_power_of_2(row.top_k), _BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def _scatter(
+    parts: tl.tensor, experts: tl.tensor, targets: tl.tensor,
+    CHOICES: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    target = tl.load(targets + token)
+    total = add_choices(parts, experts, token, column, CHOICES, TOP_K, WIDTH)
+    tl.store(_typed(target, parts) + column, total, (target != 0) & (column < WIDTH))
+
+
+def scatter(parts: Tensor, experts: Tensor, targets: Tensor) -> None:
+    """Like `sum_choices`, but writes each row into its sender's reply."""
+    tokens, choices, width = parts.shape
+    _scatter[(tokens, triton.cdiv(width, _BLOCK))](parts, experts, targets, choices, experts.shape[1], width, _BLOCK)
+
+
+@triton.jit
+def _answer(table: tl.tensor, done: tl.tensor, FRAMES: tl.constexpr, ON_GPU: tl.constexpr) -> None:
+    flags = tl.load(table + 3 * FRAMES + tl.arange(0, FRAMES))
+    _fence(ON_GPU)
+    tl.store(flags.to(tl.pointer_type(tl.int32)), 1, flags != 0)
+    tl.store(done, 1)
+
+
+def answer(table: Tensor, done: Tensor) -> None:
+    """Raises each frame's flag, if it has one, and `done`, which lies in pinned host memory."""
+    _answer[(1,)](table, done, table.shape[1], table.is_cuda, num_warps=1)

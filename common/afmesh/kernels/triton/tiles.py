@@ -1,0 +1,53 @@
+"""Tile sizes, chosen by shape. They were tuned on an H100 with benchmarks/kernels.py, so nothing is tuned at start."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+_LARGE_SHARED_MEMORY = 200_000  # bytes a block, as on Hopper and later data-centre GPUs
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # along the summed dimension
+    warps: int
+    stages: int
+
+
+@functools.cache
+def _roomy(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY)
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4
+
+
+def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Tile]:
+    """For the gate and up projections, and for the down projection, of `pairs` (token, expert) choices."""
+    rows = pairs / experts
+    if like.element_size() == 4 or not _roomy(like.device):
+        tile = Tile(16 if rows <= 16 else 64, 64, 32 if like.element_size() == 4 else 64, 4, 3)
+        return tile, tile
+    if pairs <= 32:
+        return Tile(16, 32, 256, 4, 4), Tile(16, 32, 256, 4, 3)
+    if rows <= 8:
+        return Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 3)
+    if rows <= 20:
+        return Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 3)
+    if rows <= 48:
+        return Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3)
+    return Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)
+
+
+def attention_tile(decode: bool, like: torch.Tensor) -> Tile:
+    """`rows` counts (token, head) pairs and `columns` cached tokens; `depth` is the programs wanted per processor."""
+    wide = like.element_size() * like.shape[-1] > 256
+    if wide or not _roomy(like.device):
+        return Tile(16, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
+    return Tile(16, 64, 2, 4, 4) if decode else Tile(128, 64, 0, 8, 3)

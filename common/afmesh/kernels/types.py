@@ -1,0 +1,52 @@
+"""The bundles of tensors that kernels take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+PAGE = 16  # tokens in a page of the KV cache
+
+Matrices = Tensor | Sequence[Tensor]  # one for each expert, stored as the device's kernels like them
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a microbatch's tokens lie in their sequences and in the KV cache. All tensors are int32.
+
+    Sequences with one new token come first. Under a CUDA graph the tensors are padded:
+    a padding token has slot -1, and a padding sequence has length 0.
+    """
+
+    count: Tensor  # [1] tokens that are not padding
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens] page * PAGE + offset
+    starts: Tensor  # [sequences + 1] each sequence's first row among the tokens
+    lengths: Tensor  # [sequences] context, the new tokens included
+    page_starts: Tensor  # [sequences] where each sequence's pages begin in `pages`
+    pages: Tensor
+    decodes: int  # how many sequences have one new token
+    longest_chunk: int  # the most new tokens of any other
+
+
+class Routed(NamedTuple):
+    """Tokens on their way to the experts: a frame's payload. Rows may be strided."""
+
+    hidden: Tensor  # [tokens, hidden]
+    experts: Tensor  # [tokens, top_k] int32; -1 is no expert
+    weights: Tensor  # [tokens, top_k] float32
+
+    def first(self, rows: int) -> "Routed":
+        return Routed(self.hidden[:rows], self.experts[:rows], self.weights[:rows])
+
+
+class Sampling(NamedTuple):
+    """How each row of logits becomes a token."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    top_k: Tensor  # int32; 0 keeps all
+    seed: Tensor  # int32
+    position: Tensor  # int32: where in its sequence the new token will stand

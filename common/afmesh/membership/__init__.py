@@ -1,0 +1,1 @@
+"""Who belongs to the mesh, and which part of the FFN each worker holds."""

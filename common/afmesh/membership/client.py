@@ -1,0 +1,142 @@
+"""A member's side of the registry: joins, keeps its lease, and follows the mesh."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Sequence
+
+import grpc
+
+from afmesh.membership.identity import identity_of
+from afmesh.models.source import ModelSource
+from afmesh.models.spec import ModelSpec
+from afmesh.runtime import network, rpc
+from afmesh.runtime.config import AccessConfig
+from afmesh.runtime.errors import StartupError
+from afmesh.runtime.lifecycle import Changes
+from afmesh.v1.registry_pb2 import DescribeRequest, JoinRequest, Member, MeshConfig, MeshView
+from afmesh.v1.registry_pb2_grpc import RegistryStub
+
+log = logging.getLogger(__name__)
+
+RENEW_SECONDS = 2.0
+REGISTRY_WAIT_SECONDS = 600.0
+_RETRY_SECONDS = 0.2
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+class Membership:
+    """While the registry is away the last view stands, and serving goes on."""
+
+    def __init__(self, registry: str, access: AccessConfig, config: MeshConfig, spec: ModelSpec) -> None:
+        self.registry = registry
+        self.access = access
+        self.spec = spec
+        self.view = MeshView(config=config)
+        self.me = Member(state="loading", host=socket.gethostname(), pid=os.getpid())
+        self.changes = Changes()
+        self._lease: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def find(cls, registry: str, access: AccessConfig) -> "Membership":
+        """Waits for the registry, and reads the model that it names."""
+        network.split_address(registry)
+        start = reminded = time.monotonic()
+        while True:
+            try:
+                async with rpc.mesh_channel(registry) as channel:
+                    describe = RegistryStub(channel).Describe
+                    config = await describe(DescribeRequest(), metadata=rpc.mesh_metadata(access), timeout=5)
+                break
+            except grpc.aio.AioRpcError as error:
+                now = time.monotonic()
+                if error.code() in _REFUSALS or now - start > REGISTRY_WAIT_SECONDS:
+                    raise StartupError(f"the registry at {registry}: {error.details()}") from None
+                if now - reminded > 2:
+                    log.info("waiting for the registry at %s", registry)
+                    reminded = now + 8
+                await asyncio.sleep(_RETRY_SECONDS)
+        spec = await asyncio.to_thread(ModelSource(config.model, config.revision).spec)
+        return cls(registry, access, config, spec)
+
+    @property
+    def config(self) -> MeshConfig:
+        return self.view.config
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.config.model, self.config.revision)
+
+    def members(self, role: str, *states: str) -> list[Member]:
+        """Those of a role, in any of the given states, the most senior first."""
+        found = [item for item in self.view.members if item.role == role and (not states or item.state in states)]
+        return sorted(found, key=lambda member: (member.joined, member.id))
+
+    async def join(self, role: str, address: str, gpus: Sequence[str] = (), preferred_dtype: str = "") -> None:
+        """Returns once admitted, with `me` holding the id, shard and GPU that the registry issued."""
+        self.me.role, self.me.address = role, address
+        self._lease = asyncio.create_task(self._keep_lease(gpus, preferred_dtype))
+        self._lease.add_done_callback(lambda _: self.changes.notify())
+        lease = self._lease
+        try:
+            await self.changes.until(
+                lambda: "" if self.me.id or lease.done() else f"the registry at {self.registry}", REGISTRY_WAIT_SECONDS
+            )
+        except TimeoutError as error:
+            raise StartupError(str(error)) from None
+        if lease.done():
+            lease.result()
+
+    def announce(self, **fields: str | int) -> None:
+        """Changes what the mesh knows of this member."""
+        for name, value in fields.items():
+            setattr(self.me, name, value)
+        self.changes.notify()
+
+    async def refused(self) -> None:
+        """Raises if a restarted registry ever refuses this member."""
+        assert self._lease is not None
+        await asyncio.shield(self._lease)
+
+    async def _keep_lease(self, gpus: Sequence[str], preferred_dtype: str) -> None:
+        lost = False
+        while True:
+            first = JoinRequest(
+                member=self.me,
+                identity=identity_of(self.config, self.spec),
+                gpus=gpus,
+                preferred_dtype=preferred_dtype,
+            )
+            try:
+                async with rpc.mesh_channel(self.registry) as channel:
+                    call = RegistryStub(channel).Join(self._requests(first), metadata=rpc.mesh_metadata(self.access))
+                    async for view in call:
+                        if lost:
+                            log.info("the registry is back")
+                            lost = False
+                        self._adopt(view)
+            except grpc.aio.AioRpcError as error:
+                if error.code() in _REFUSALS:
+                    raise StartupError(f"the registry refused this {self.me.role}: {error.details()}") from None
+            if self.me.id and not lost:
+                log.warning("lost the registry at %s; serving goes on while waiting for it", self.registry)
+                lost = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _requests(self, first: JoinRequest) -> AsyncIterator[JoinRequest]:
+        yield first
+        sent, renewed = first, time.monotonic()
+        while True:
+            if self.me == sent.member:
+                await self.changes.wait(renewed + RENEW_SECONDS - time.monotonic())
+            if self.me != sent.member or time.monotonic() >= renewed + RENEW_SECONDS:
+                sent, renewed = JoinRequest(member=self.me), time.monotonic()
+                yield sent
+
+    def _adopt(self, view: MeshView) -> None:
+        if not self.me.id:
+            self.me.CopyFrom(next(member for member in view.members if member.id == view.you))
+        self.view = view
+        self.changes.notify()

@@ -1,0 +1,23 @@
+"""Which replica of a shard a microbatch lane uses. Every attention worker computes the same answer."""
+
+from collections.abc import Collection, Sequence
+
+from afmesh.v1.registry_pb2 import Member
+
+
+def choose_replica(
+    me: Member, microbatch: int, senders: Sequence[Member], replicas: Sequence[Member], shunned: Collection[str]
+) -> Member | None:
+    """Deals all lanes out to the replicas in equal runs, ordered by lane and then by worker.
+
+    Frames merge across workers and within one lane, so a run keeps together what can be merged.
+    A draining or shunned replica is used only when there is no other. Both lists are in order of seniority.
+    """
+    ready = [replica for replica in replicas if replica.state == "ready"]
+    usable = [replica for replica in replicas if replica.state != "loading"]
+    tiers = [[one for one in tier if one.id not in shunned] for tier in (ready, usable)]
+    if not (candidates := tiers[0] or tiers[1] or ready):
+        return None
+    workers = [sender for sender in senders if sender.id != me.id] + [me]
+    lanes = sorted((lane, worker.joined, worker.id) for worker in workers for lane in range(worker.microbatches))
+    return candidates[lanes.index((microbatch, me.joined, me.id)) * len(candidates) // len(lanes)]

@@ -1,0 +1,1 @@
+"""Model families as data, their weights, and the blocks that run them."""

@@ -1,0 +1,85 @@
+"""Reads a config.json so that nothing in it is ignored: what no family asks for is refused by name."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from afmesh.runtime.errors import StartupError
+
+T = TypeVar("T", int, float, bool, str)
+
+# Keys that concern training, tooling or generation, and never a forward pass.
+_INERT = {
+    "architectures", "model_type", "auto_map", "use_cache", "initializer_range", "pretraining_tp", "is_llama_config",
+    "output_router_logits", "output_attentions", "output_hidden_states", "return_dict", "router_aux_loss_coef",
+    "gradient_checkpointing", "transformers.js_config", "id2label", "label2id", "unsloth_fixed",
+}  # fmt: skip
+_INERT_ENDINGS = ("_token_id", "_version", "_dropout", "_pdrop")
+
+
+class ConfigReader:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = values
+        self._prefix = prefix
+        self._read: set[str] = set()
+        self._sections: list[ConfigReader] = []
+
+    def _take(self, names: str) -> tuple[str, Any]:
+        """The first of several spellings, separated by spaces, that has a value."""
+        spellings = names.split()
+        self._read.update(spellings)
+        name = next((name for name in spellings if self._values.get(name) is not None), spellings[0])
+        return self._prefix + name, self._values.get(name)
+
+    def get(self, names: str, default: T) -> T:
+        """A value of the default's type. Numbers must be positive."""
+        name, value = self._take(names)
+        if value is None:
+            return default
+        kind = type(default)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf):
+            wanted = {int: "a positive integer", float: "a positive number", bool: "true or false", str: "a string"}
+            raise StartupError(f"config.json: {name} must be {wanted[kind]}, not {value!r}")
+        return kind(value)
+
+    def size(self, names: str) -> int:
+        if not (value := self.get(names, 0)):
+            raise StartupError(f"config.json lacks {self._prefix}{names.split()[0]}")
+        return value
+
+    def indices(self, names: str) -> list[int]:
+        name, value = self._take(names)
+        if value is not None and not (isinstance(value, list) and all(type(item) is int for item in value)):
+            raise StartupError(f"config.json: {name} must be a list of integers, not {value!r}")
+        return value or []
+
+    def only(self, names: str, *supported: Any) -> None:
+        """Refuses a feature unless it is absent or has a supported value. A list must have only such values."""
+        name, value = self._take(names)
+        if value is not None and any(item not in supported for item in (value if isinstance(value, list) else [value])):
+            raise StartupError(
+                f"config.json: {name} = {value!r} is not supported, only {' or '.join(map(repr, supported))}"
+            )
+
+    def skip(self, names: str) -> None:
+        """Accepts keys that have no effect, given what else was read."""
+        self._take(names)
+
+    def section(self, names: str) -> "ConfigReader":
+        name, value = self._take(names)
+        if value is not None and not isinstance(value, dict):
+            raise StartupError(f"config.json: {name} must be an object, not {value!r}")
+        self._sections.append(ConfigReader(value or {}, f"{name}."))
+        return self._sections[-1]
+
+    def unread(self) -> list[str]:
+        """Keys that switch something on and that nobody asked for."""
+        own = [
+            self._prefix + name
+            for name, value in self._values.items()
+            if value is not None and value is not False
+            if not (name in self._read or name in _INERT or name.startswith("_") or name.endswith(_INERT_ENDINGS))
+        ]
+        return own + [name for section in self._sections for name in section.unread()]

@@ -1,0 +1,106 @@
+"""Reads just the asked-for parts of tensors, from safetensors files or out of thin air."""
+
+import logging
+import math
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from afmesh.models.source import ModelSource
+from afmesh.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+Part = int | slice
+
+
+class Weights(ABC):
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
+        """`tensor[part]`, contiguous, in the model's dtype, on the device. `shape` is the whole tensor's."""
+
+    def release(self) -> None:  # noqa: B027
+        """Lets go of whatever reading has held on to."""
+
+    def each_layer(self, layers: range) -> Iterator[int]:
+        """Iterates over layers being loaded, showing progress."""
+        shown = time.monotonic()
+        for done, layer in enumerate(layers, 1):
+            yield layer
+            self.release()
+            if time.monotonic() - shown > 2 or done == len(layers):
+                log.info("loaded %d of %d layers", done, len(layers))
+                shown = time.monotonic()
+
+
+class Checkpoint(Weights):
+    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self._source = source
+        self._map = source.weight_map()
+        self._open: dict[Path, Any] = {}
+
+    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
+        path = self._source.weight_file(self._map, name)
+        try:
+            if path not in self._open:
+                self._open[path] = safe_open(path, framework="pt")
+            stored = self._open[path].get_slice(name)
+        except SafetensorError as error:
+            raise StartupError(f"cannot read {name} from {path}: {error}") from None
+        if tuple(stored.get_shape()) != shape:
+            raise StartupError(f"{name} has shape {tuple(stored.get_shape())}, but config.json implies {shape}")
+        if stored.get_dtype() not in ("F32", "F16", "BF16"):
+            raise StartupError(f"{name} is stored as {stored.get_dtype()}, which is not supported")
+        # Always a copy: a view would keep the whole file mapped.
+        values: Tensor = stored[part or slice(None)]
+        return values.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def release(self) -> None:
+        self._open.clear()  # mapped pages count as this process's memory until the file is closed
+
+
+class DummyWeights(Weights):
+    """Made-up weights that are the same in every process, and that spread tokens over the experts.
+
+    With ordinary random weights the layers drown the embeddings, all tokens come to look alike, and a few
+    experts get them all: timings would be far too good. Here each layer adds little, so tokens stay distinct.
+    """
+
+    _POOL = 4_194_301  # a prime, so that the rows of a tensor longer than the pool do not repeat
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        pool = torch.randn(self._POOL, generator=torch.Generator().manual_seed(0))
+        self._pool = pool.to(device, dtype).repeat(2)
+
+    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape, dtype=self.dtype, device=self.device)[part]
+        scale = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
+        if any(word in name for word in ("o_proj", "down_proj", "output_linear")):
+            scale *= 0.05
+        if part and isinstance(part[0], int):  # one expert of a stack
+            name, shape, part = f"{name}.{part[0]}", shape[1:], part[1:]
+        start, count = zlib.crc32(name.encode()) % self._POOL, math.prod(shape)
+        values = self._pool[start : start + self._POOL]
+        if count > self._POOL:
+            values = values.repeat(-(-count // self._POOL))
+        return (values[:count].view(shape)[part] * scale).contiguous()
+
+
+def open_weights(source: ModelSource, load_format: str, dtype: str, device: torch.device) -> Weights:
+    if load_format == "dummy":
+        return DummyWeights(getattr(torch, dtype), device)
+    return Checkpoint(source, getattr(torch, dtype), device)

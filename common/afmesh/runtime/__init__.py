@@ -1,0 +1,1 @@
+"""What every process needs: configuration, errors, gRPC plumbing and a life cycle."""

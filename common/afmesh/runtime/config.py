@@ -1,0 +1,119 @@
+"""Settings, in the groups that services take. Each field is a flag and an AFMESH_* variable."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from afmesh.runtime.errors import StartupError
+
+Device = Literal["auto", "cpu", "cuda"]
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+DEFAULT_REGISTRY_PORT = 7600
+MAX_MICROBATCHES = 8
+
+
+def flag(default: Any, help: str, *, secret: bool = False, **limits: float) -> Any:
+    """A setting. `limits` are `min` and `max`; a secret stays out of logs."""
+    return field(default=default, repr=not secret, metadata={"help": help, "limits": limits})
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What the mesh serves. The registry holds it, and tells the other services."""
+
+    tokenizer: str | None = flag(None, "Hugging Face name or folder of the tokenizer, if not the model's own.")
+    served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL as given.")
+    dtype: DType = flag("auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU.")
+    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes up weights, for timing.")
+    max_model_len: int | None = flag(None, "Longest context. Default: the model's, or what the KV pool holds.", min=2)
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    """How many workers there are, and how the FFN is cut into shards."""
+
+    attention: int = flag(1, "Attention workers.", min=1)
+    ffn_ep: int = flag(1, "Ways to divide the experts.", min=1)
+    ffn_tp: int = flag(1, "Ways to slice each expert's intermediate dimension.", min=1)
+    ffn_pp: int = flag(1, "Ways to divide the layers.", min=1)
+    ffn_replicas: int = flag(1, "FFN workers for each shard.", min=1)
+    colocated: bool = flag(False, "Run the FFN inside the attention workers: the baseline for measurements.")
+
+    def __post_init__(self) -> None:
+        if self.colocated and self.ffn_ep * self.ffn_tp * self.ffn_pp * self.ffn_replicas > 1:
+            raise StartupError("--colocated has no FFN workers, so it cannot be combined with an --ffn-* size")
+
+    @property
+    def ffn_workers(self) -> int:
+        return 0 if self.colocated else self.ffn_ep * self.ffn_tp * self.ffn_pp * self.ffn_replicas
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """An attention worker's scheduler and KV cache."""
+
+    microbatches: int | None = flag(
+        None, "Microbatches in flight. Default: 1 if the two sides share a device, else 2.", min=1, max=MAX_MICROBATCHES
+    )
+    max_num_seqs: int = flag(256, "Most sequences that one attention worker runs at once.", min=1, max=4096)
+    max_num_batched_tokens: int | None = flag(
+        None, "Most tokens in flight, over all microbatches. Default: 2048 on a GPU, 512 on a CPU.", min=1, max=65536
+    )
+    gpu_memory_utilization: float = flag(0.92, "Share of a GPU that its workers may use together.", min=0.01, max=1.0)
+    kv_cache_memory_bytes: int | None = flag(
+        None, "Size of the KV pool. Default: 1 GiB on a CPU; on a GPU, what the weights leave.", min=1
+    )
+    enable_prefix_caching: bool = flag(True, "Reuse the KV cache of prompts that start alike.")
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What attention and FFN workers have in common."""
+
+    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    transport: Literal["auto", "ucx"] = flag("auto", "ucx turns off the shortcut between GPU workers of one host.")
+    net_device: str | None = flag(None, "UCX network devices, comma-separated. Default: the nearest to the GPU.")
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    """Where `afmesh serve` puts its workers."""
+
+    attention_device: Device = flag("auto", "Device of the attention workers.")
+    ffn_device: Device = flag("auto", "Device of the FFN workers.")
+    no_mps: bool = flag(False, "Do not start an MPS daemon for workers that share a GPU.")
+
+
+@dataclass(frozen=True)
+class FrontConfig:
+    """The router's public endpoints."""
+
+    host: str = flag("127.0.0.1", "Address of the HTTP and gRPC APIs.")
+    port: int = flag(8000, "HTTP port; 0 picks a free one.", min=0, max=65535)
+    grpc_port: int | None = flag(None, "gRPC port. Default: the HTTP port + 1.", min=0, max=65535)
+    api_key: str | None = flag(None, "Require this bearer token, except for health checks.", secret=True)
+    max_concurrent_requests: int = flag(4096, "Most unfinished choices that a router holds; more get a 429.", min=1)
+    recovery_timeout: float = flag(300.0, "Seconds that a request waits for a lost worker's replacement.", min=0)
+
+    @property
+    def effective_grpc_port(self) -> int:
+        if self.grpc_port is not None:
+            return self.grpc_port
+        return self.port + 1 if self.port else 0
+
+
+@dataclass(frozen=True)
+class AccessConfig:
+    """How services prove themselves to each other."""
+
+    mesh_token: str | None = flag(None, "Shared secret of the mesh; required beyond loopback.", secret=True)
+
+
+def to_environment(*groups: Any) -> dict[str, str]:
+    """The variables that hand these settings to a child process."""
+    values = {item.name: getattr(group, item.name) for group in groups for item in fields(group)}
+    return {variable(name): str(value) for name, value in values.items() if value is not None}
+
+
+def variable(name: str) -> str:
+    return f"AFMESH_{name.upper()}"

@@ -1,0 +1,73 @@
+"""What this host has, found without loading torch or opening a CUDA context."""
+
+import importlib.metadata
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pynvml
+
+from afmesh.runtime.config import Device
+from afmesh.runtime.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    pci: str  # as in /sys/bus/pci/devices
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES admits. Its numbers count in nvidia-smi's order."""
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = [
+            Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), _pci(handle)) for handle in handles
+        ]
+    except pynvml.NVMLError:
+        return []
+    return select_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _pci(handle: object) -> str:
+    try:
+        return str(pynvml.nvmlDeviceGetPciInfo(handle).busId).lower()[-12:]
+    except pynvml.NVMLError:  # some sandboxes hide the bus
+        return ""
+
+
+def select_gpus(gpus: list[Gpu], visible: str | None) -> list[Gpu]:
+    if visible is None:
+        return gpus
+    chosen = []
+    for word in map(str.strip, visible.split(",")):
+        matches = [gpu for index, gpu in enumerate(gpus) if word == str(index) or (word and gpu.uuid.startswith(word))]
+        if len(matches) != 1:  # CUDA, too, stops at the first entry that names no GPU
+            break
+        chosen += matches
+    return chosen
+
+
+def usable_gpus(device: Device) -> list[Gpu]:
+    """The GPUs that a worker with this device setting may take; none means the CPU."""
+    if device == "cpu":
+        return []
+    gpus = visible_gpus()
+    cpu_build = importlib.metadata.version("torch").endswith("+cpu")
+    if device == "cuda" and (cpu_build or not gpus):
+        cause = "this is a CPU build of torch" if cpu_build else "no NVIDIA GPU is visible"
+        raise StartupError(f"the device is set to cuda, but {cause}")
+    return [] if cpu_build else gpus
+
+
+def usable_cores() -> int:
+    """Cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or "max"
+        return cores

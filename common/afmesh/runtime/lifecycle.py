@@ -1,0 +1,127 @@
+"""Starts and ends a service process: logging, signals, exit codes, and waits that explain themselves."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+import uvloop
+
+from afmesh.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CANNOT_START = 78  # EX_CONFIG: tells a supervisor that a restart would fail the same way
+DRAIN_SECONDS = 30.0
+PARENT_VARIABLE = "_AFMESH_PARENT"
+_REMIND_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
+
+
+def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> NoReturn:
+    """Runs `main(stop)` on uvloop and exits. SIGTERM or SIGINT sets `stop`; a second one ends the process."""
+    _configure_logging(role)
+    _follow_parent()
+
+    async def run() -> NoReturn:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: _exit(1) if stop.is_set() else stop.set())
+        try:
+            await main(stop)
+        except StartupError as error:
+            log.error("cannot start: %s", error)
+            _exit(CANNOT_START)
+        except Exception:
+            log.exception("failed")
+            _exit(1)
+        _exit(0)
+
+    uvloop.run(run())
+
+
+def _exit(code: int) -> NoReturn:
+    # Destructors of CUDA graphs, UCX endpoints and gRPC channels can wait on peers that are gone.
+    # The kernel releases everything that these processes hold, so none of them needs to run.
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)
+
+
+def _configure_logging(role: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {role:<9} %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("afmesh").setLevel(logging.INFO)
+
+
+def _follow_parent() -> None:
+    """Has the kernel kill a supervised process when its launcher dies, even while it is stopped or stuck."""
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    if parent is not None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent):
+            _exit(1)
+
+
+def hide_torch() -> None:
+    """Keeps transformers from loading torch, which triples the memory of a process that only needs text."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+async def first_of(*work: Awaitable[Any]) -> Any:
+    """The result of whichever finishes first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def unless_stopped(stop: asyncio.Event, step: Coroutine[Any, Any, T]) -> T:
+    """Runs a step of start-up. There is nothing to drain yet, so a signal ends the process at once."""
+
+    async def leave() -> T:
+        await stop.wait()
+        _exit(0)
+
+    result: T = await first_of(step, leave())
+    return result
+
+
+class Changes:
+    """Wakes every task that waits for some shared state to change."""
+
+    def __init__(self) -> None:
+        self._next = asyncio.Event()
+
+    def notify(self) -> None:
+        self._next.set()
+        self._next = asyncio.Event()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._next.wait()
+
+    async def until(self, missing: Callable[[], str], timeout: float) -> None:
+        """Waits until `missing()` is empty, logging what it says. Raises TimeoutError with the same words."""
+        deadline = time.monotonic() + timeout
+        remind = time.monotonic() + 1.0
+        while what := missing():
+            now = time.monotonic()
+            if now >= deadline:
+                raise TimeoutError(f"waited {timeout:.0f} s for {what}")
+            if now >= remind:
+                log.info("waiting for %s", what)
+                remind = now + _REMIND_SECONDS
+            await self.wait(min(deadline, remind) - now)

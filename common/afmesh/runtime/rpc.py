@@ -1,0 +1,93 @@
+"""gRPC servers and channels, with the liveness and access rules that the whole mesh shares."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from afmesh.runtime import network
+from afmesh.runtime.config import AccessConfig
+from afmesh.runtime.errors import StartupError
+
+MAX_MESSAGE_BYTES = 32 << 20
+
+# gRPC's own threads answer these pings without the GIL. So a peer that is busy with a long prefill stays
+# alive, while one that is frozen or cut off fails every stream to it within 2 s.
+_LIVENESS = [
+    ("grpc.keepalive_time_ms", 500),
+    ("grpc.keepalive_timeout_ms", 1500),
+    ("grpc.http2.ping_timeout_ms", 1500),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_SIZES = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.max_send_message_length", MAX_MESSAGE_BYTES)]
+_CLIENT = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's back-off
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
+]
+
+
+def is_bearer(header: str | bytes | None, secret: str) -> bool:
+    """Whether an authorization header carries the secret. Takes the same time wherever they differ."""
+    given = header.encode(errors="replace") if isinstance(header, str) else header or b""
+    scheme, _, token = given.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(token, secret.encode())
+
+
+class _RequireBearer(grpc.aio.ServerInterceptor):
+    def __init__(self, secret: str, name: str) -> None:
+        self._secret = secret
+        self._name = name
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        header = dict(details.invocation_metadata or ()).get("authorization")
+        if details.method.startswith("/grpc.health.") or is_bearer(header, self._secret):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the {self._name} is missing or wrong")
+
+
+def _server(
+    host: str, port: int, purpose: str, guard: _RequireBearer | None, options: list[tuple[str, int]]
+) -> tuple[grpc.aio.Server, int]:
+    # By default gRPC shares a port that is taken, and says nothing.
+    server = grpc.aio.server(
+        interceptors=[guard] if guard else [], options=[("grpc.so_reuseport", 0), *_SIZES, *options]
+    )
+    with network.bind(host, port, purpose, listen=False) as reserved:
+        address = network.join_address(*reserved.getsockname()[:2])
+        try:
+            return server, server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address} for {purpose}") from None
+
+
+def public_server(host: str, port: int, api_key: str | None) -> tuple[grpc.aio.Server, int]:
+    """A bound server for clients, and its port."""
+    return _server(host, port, "the gRPC API", _RequireBearer(api_key, "API key") if api_key else None, [])
+
+
+def mesh_server(host: str, port: int, purpose: str, access: AccessConfig) -> tuple[grpc.aio.Server, int]:
+    """A bound server for other members, and its port."""
+    if not access.mesh_token and not network.is_loopback(host):
+        raise StartupError(
+            f"{purpose} would listen on {host}, beyond loopback, with no mesh token: "
+            "give every service the same AFMESH_MESH_TOKEN"
+        )
+    guard = _RequireBearer(access.mesh_token, "mesh token") if access.mesh_token else None
+    return _server(host, port, purpose, guard, _LIVENESS)
+
+
+def mesh_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=[*_LIVENESS, *_SIZES, *_CLIENT])
+
+
+def mesh_metadata(access: AccessConfig) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {access.mesh_token}"),) if access.mesh_token else ()

@@ -1,0 +1,112 @@
+"""The layout of a frame, of its header, and of the control block that announces it."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from afmesh.models.spec import DTYPE_BYTES, ModelSpec
+
+
+class FrameError(Exception):
+    """A frame that must not be used."""
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """A row is one token: its hidden state, its experts (int32) and their weights (float32).
+
+    Keeping them together makes any number of tokens one contiguous message. A reply's row is a hidden state alone.
+    """
+
+    width: int
+    top_k: int
+    dtype: str
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: str) -> "RowFormat":
+        return cls(spec.hidden_size, spec.top_k, dtype)
+
+    @property
+    def reply_bytes(self) -> int:
+        return self.width * DTYPE_BYTES[self.dtype]
+
+    @property
+    def experts_at(self) -> int:
+        return _round_up(self.reply_bytes, 16)
+
+    @property
+    def bytes(self) -> int:
+        return _round_up(self.experts_at + 8 * self.top_k, 64)
+
+
+# The control block is a page of host memory that the GPU can reach. These index its 64-bit words;
+# words that are polled at the same time lie in different cache lines.
+CONTROL_BYTES = 4096
+DOORBELL = 0  # which frame is complete, written by the sender's device
+ANSWERED = 8  # low half: the reply is complete. High half: the link is given up, so no wait may block
+ACTIVE = 16  # the sender has a step in flight, so the receiver must keep polling
+ATTACHED = 17  # the receiver has the sender's memory mapped
+CLOSED = 18  # the receiver has dropped the link
+NONCE = 19
+
+# A doorbell is step | layer | automatic | rows. It grows within a step, so a stream can wait for a later layer's.
+STEP_SHIFT = 36
+STEP_MODULUS = 1 << 26
+LAYER_SHIFT = 21
+AUTOMATIC = 1 << 20  # the sender replays a graph: the next layer's frame will follow, with as many rows
+_ROWS_MASK = AUTOMATIC - 1
+_LAYER_MASK = (1 << STEP_SHIFT - LAYER_SHIFT) - 1
+
+
+def doorbell(step: int, layer: int, rows: int, automatic: bool = False) -> int:
+    return step << STEP_SHIFT | layer << LAYER_SHIFT | (AUTOMATIC if automatic else 0) | rows
+
+
+def rows_of(bell: int) -> int:
+    return bell & _ROWS_MASK
+
+
+def layer_of(bell: int) -> int:
+    return bell >> LAYER_SHIFT & _LAYER_MASK
+
+
+def check_doorbell(bell: int, layers: range, capacity: int) -> None:
+    if layer_of(bell) not in layers:
+        raise FrameError(f"a frame is for layer {layer_of(bell)}, and this shard has {layers[0]} to {layers[-1]}")
+    if not 0 < rows_of(bell) <= capacity:
+        raise FrameError(f"a frame claims {rows_of(bell)} rows, and its link carries 1 to {capacity}")
+
+
+_HEADER = struct.Struct("<4sIQQd")
+_MAGIC = b"AFM1"
+HEADER_BYTES = _HEADER.size
+
+
+class Header(NamedTuple):
+    """What precedes a frame's rows over UCX."""
+
+    microbatch: int
+    sender: int  # the link's key
+    bell: int  # step, layer and token count, as in the doorbell
+    turnaround: float  # seconds since the sender had its previous reply
+
+    def pack_into(self, buffer: bytearray) -> None:
+        _HEADER.pack_into(buffer, 0, _MAGIC, *self)
+
+    @classmethod
+    def unpack(cls, buffer: bytes | bytearray) -> "Header":
+        magic, *values = _HEADER.unpack(buffer)
+        header = cls(*values)
+        if magic != _MAGIC or not header.turnaround >= 0:
+            raise FrameError("a frame's header is malformed")
+        return header
+
+
+# The low bits of a UCX tag say what a message is. The rest is the link's key.
+TAG_BITS = 3
+HELLO, HELLO_BACK, HEADER, ROWS, REPLY, WAKE = range(6)
+HELLO_BYTES = 256 << 10  # enough to set up every protocol that frames will use

@@ -1,0 +1,207 @@
+"""An attention worker's links to the FFN pool: one to every shard for each lane, replaced when they fail."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+
+import grpc
+
+from afmesh.membership.client import Membership
+from afmesh.membership.layout import Layout, Shard
+from afmesh.membership.replicas import choose_replica
+from afmesh.runtime import rpc
+from afmesh.runtime.engine_thread import EngineThread
+from afmesh.runtime.lifecycle import Changes, first_of
+from afmesh.transport import ucx
+from afmesh.transport.outbound import Outbound
+from afmesh.transport.route import Route
+from afmesh.transport.sidecar import Sidecar
+from afmesh.v1.ffn_pb2 import LinkRequest
+from afmesh.v1.ffn_pb2_grpc import FfnStub
+from afmesh.v1.registry_pb2 import Member
+
+log = logging.getLogger(__name__)
+
+FRAME_SECONDS = 120.0  # for a peer that answers pings but no frames; death and freezing show much sooner
+_CONNECT_SECONDS = 2.0
+_OPEN_SECONDS = 30.0
+_SHUN_SECONDS = 5.0
+_SETTLE_SECONDS = 1.0  # a restarted registry's first views are partial, and no reason to move
+
+
+class _LinkFailed(Exception):
+    pass
+
+
+class FfnPool:
+    """Links are made and closed only while no step is in flight: both can wait for the whole GPU."""
+
+    def __init__(
+        self, mesh: Membership, layout: Layout, sidecar: Sidecar, thread: EngineThread, lanes: int, capacity: int
+    ) -> None:
+        self._mesh = mesh
+        self._layout = layout
+        self.sidecar = sidecar
+        self._thread = thread
+        self._capacity = capacity
+        self.on_change: Callable[[], object] = lambda: None  # called when `missing` may have changed
+
+        # The event loop's.
+        self._peers: dict[tuple[int, int], tuple[str, str]] = {}  # (lane, shard): the peer's id, and the transport
+        self._shunned: dict[str, float] = {}
+        self.failovers = 0
+
+        # The engine thread's.
+        self.routes: list[Route | None] = [None] * lanes
+        self.chores: deque[Callable[[], None]] = deque()  # to run once nothing is in flight; start nothing meanwhile
+        self._links: list[Outbound] = []
+        self._serving: list[dict[int, Outbound]] = [{} for _ in range(lanes)]
+
+    def relay(self) -> bool:
+        """On the engine thread: moves frames and replies along. Returns whether any moved."""
+        self.sidecar.progress()
+        moved = False
+        for link in self._links:
+            moved |= link.relay()
+        return moved
+
+    def missing(self) -> str:
+        lanes = range(len(self.routes))
+        absent = [s for s in self._layout.shards if any((lane, s.index) not in self._peers for lane in lanes)]
+        return f"an FFN worker for {', '.join(map(str, absent))}" if absent else ""
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            *(self._keep(lane, shard) for lane in range(len(self.routes)) for shard in self._layout.shards)
+        )
+
+    def _choose(self, lane: int, shard: Shard) -> Member | None:
+        now = time.monotonic()
+        self._shunned = {peer: until for peer, until in self._shunned.items() if until > now}
+        replicas = [member for member in self._mesh.members("ffn") if member.shard == shard.index]
+        return choose_replica(self._mesh.me, lane, self._mesh.members("attention"), replicas, self._shunned)
+
+    async def _keep(self, lane: int, shard: Shard) -> None:
+        while True:
+            if (peer := self._choose(lane, shard)) is None:
+                await self._mesh.changes.wait(1.0)
+                continue
+            if peer.id in self._shunned:
+                await self._mesh.changes.wait(0.5)
+                if self._choose(lane, shard) != peer:
+                    continue
+            await self._use(lane, shard, peer)
+
+    async def _use(self, lane: int, shard: Shard, peer: Member) -> None:
+        """One link, from its making to its end."""
+        changed = Changes()
+
+        def make() -> Outbound:
+            link = Outbound(
+                self.sidecar, lane, self._capacity, bool(peer.gpu), lambda: self._thread.to_loop(changed.notify)
+            )
+            self._links.append(link)
+            return link
+
+        def end() -> None:
+            self._serving[lane].pop(shard.index, None)
+            self.routes[lane] = None
+            self._links.remove(link)
+            link.close(peer.pid)
+
+        link = await self._thread.call(make, self.chores.append)
+        async with rpc.mesh_channel(peer.address) as channel:
+            try:
+                ended = await self._open(channel, link, lane, shard, changed)
+                await self._thread.call(lambda: self._serve(lane, shard, link), self.chores.append)
+                log.info("microbatch %d reaches %s on %s by %s", lane, shard, peer.id, link.transport)
+                self._peers[lane, shard.index] = peer.id, link.transport
+                self.on_change()
+                await first_of(ended, self._watch(link, changed), self._move(lane, shard, peer, end))
+                return
+            except (_LinkFailed, grpc.aio.AioRpcError, ucx.UcxError) as error:
+                reason = str(error.details() if isinstance(error, grpc.aio.AioRpcError) else error)
+                link.give_up(reason)
+                log.warning("no link to %s, which holds %s: %s", peer.id, shard, reason)
+                self._shunned[peer.id] = time.monotonic() + _SHUN_SECONDS
+                self.failovers += (lane, shard.index) in self._peers
+            finally:
+                self._peers.pop((lane, shard.index), None)
+                self.on_change()
+        await self._thread.call(lambda: end() if link in self._links else None, self.chores.append)
+
+    async def _open(
+        self, channel: grpc.aio.Channel, link: Outbound, lane: int, shard: Shard, changed: Changes
+    ) -> "asyncio.Future[None]":
+        """Returns, once the link is ready, a future that fails when the peer ends it."""
+        request = LinkRequest(
+            sender=self._mesh.me.id,
+            microbatch=lane,
+            shard=shard.index,
+            capacity=self._capacity,
+            ucx_address=self.sidecar.ucx.address,
+            on_gpu=self.sidecar.on_gpu,
+            shortcut=link.offer,
+        )
+        call = FfnStub(channel).Link(request, metadata=rpc.mesh_metadata(self._mesh.access))
+
+        async def follow() -> None:
+            try:
+                async for accept in call:
+                    await self._thread.call(lambda: link.start(accept))  # noqa: B023
+                raise _LinkFailed("it closed the link")
+            except Exception as error:
+                # At once, not when someone looks: a step may be waiting, and every chore waits for that step.
+                link.give_up(str(error.details() if isinstance(error, grpc.aio.AioRpcError) else error))
+                raise
+
+        async def greet() -> None:
+            try:
+                await asyncio.wait_for(channel.channel_ready(), _CONNECT_SECONDS)
+                await changed.until(lambda: "" if link.transport or link.failure else "a UCX connection", _OPEN_SECONDS)
+            except TimeoutError as error:
+                raise _LinkFailed(str(error) or f"no answer within {_CONNECT_SECONDS:.0f} s") from None
+            if link.failure:
+                raise _LinkFailed(link.failure)
+
+        ended = asyncio.ensure_future(follow())
+        try:
+            await first_of(asyncio.shield(ended), greet())
+        except BaseException:
+            ended.cancel()
+            raise
+        return ended
+
+    def _serve(self, lane: int, shard: Shard, link: Outbound) -> None:
+        serving = self._serving[lane]
+        serving[shard.index] = link
+        if len(serving) == len(self._layout.shards):
+            self.routes[lane] = Route(self._mesh.spec, self._layout, [serving[index] for index in sorted(serving)])
+
+    async def _watch(self, link: Outbound, changed: Changes) -> None:
+        """Raises when UCX reports an error, or a frame stays unanswered."""
+        out, since = 0, time.monotonic()
+        while not link.failure:
+            await changed.wait(FRAME_SECONDS / 10)
+            if link.unanswered != out or not out:
+                out, since = link.unanswered, time.monotonic()
+            elif time.monotonic() - since > FRAME_SECONDS:
+                raise _LinkFailed(f"waited {FRAME_SECONDS:.0f} s for a reply")
+        raise _LinkFailed(link.failure)
+
+    async def _move(self, lane: int, shard: Shard, peer: Member, end: Callable[[], None]) -> None:
+        """Ends the link between two steps, once another replica is the right one."""
+
+        def other() -> bool:
+            return (choice := self._choose(lane, shard)) is not None and choice.id != peer.id
+
+        while True:
+            if not other():
+                await self._mesh.changes.wait(_SHUN_SECONDS)
+                continue
+            if all(member.id != peer.id for member in self._mesh.members("ffn", "draining")):
+                await asyncio.sleep(_SETTLE_SECONDS)
+            if other():
+                return await self._thread.call(end, self.chores.append)

@@ -1,0 +1,165 @@
+"""A microbatch lane's way to the FFN: one link for each shard, behind the port that the decoder calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from afmesh.kernels.types import Routed
+from afmesh.membership.layout import Layout
+from afmesh.models.decoder import Pausing
+from afmesh.models.spec import ModelSpec
+from afmesh.transport import cuda, frames
+from afmesh.transport.frames import ANSWERED, DOORBELL, RowFormat
+from afmesh.transport.outbound import Outbound
+
+
+class LinkBroken(Exception):
+    """The step cannot be finished, and must be run again on another route."""
+
+
+def routed_buffers(row: RowFormat, rows: int, device: torch.device) -> Routed:
+    return Routed(
+        torch.zeros((rows, row.width), dtype=getattr(torch, row.dtype), device=device),
+        torch.zeros((rows, row.top_k), dtype=torch.int32, device=device),
+        torch.zeros((rows, row.top_k), dtype=torch.float32, device=device),
+    )
+
+
+class Stage(ABC):
+    """The shards that share a layer. A lone shard's mailbox is filled and read in place."""
+
+    def __init__(self, links: Sequence[Outbound], served: Sequence[range]) -> None:
+        self.links = links
+        self.served = served
+        mailbox = links[0].mailbox
+        self.in_place = len(links) == 1 and mailbox.on_gpu == (mailbox.device.type == "cuda")
+
+    @abstractmethod
+    def send(self, routed: Routed, count: Tensor, step: Tensor, label: int) -> Tensor | None:
+        """Fills and rings the mailboxes. Unless in place, returns each token's row in each: [shards, tokens]."""
+
+    @abstractmethod
+    def combine(self, rows: Tensor, out: Tensor) -> Tensor:
+        """Each token's replies, added in the order of the shards."""
+
+
+class HostStage(Stage):
+    def __init__(self, links: Sequence[Outbound], served: Sequence[range]) -> None:
+        super().__init__(links, served)
+        self._frames = [link.mailbox.frame() for link in links]
+        self._replies = [link.mailbox.reply() for link in links]
+
+    def send(self, routed: Routed, count: Tensor, step: Tensor, label: int) -> Tensor | None:
+        rows, sizes = None, [int(count)]
+        if not self.in_place:
+            goes = torch.stack(
+                [((routed.experts >= ids.start) & (routed.experts < ids.stop)).any(1) for ids in self.served]
+            )
+            rows, sizes = torch.where(goes, goes.cumsum(1) - 1, -1), goes.sum(1).tolist()
+            for frame, chosen, size in zip(self._frames, goes, sizes, strict=True):
+                for target, source in zip(frame, routed, strict=True):
+                    target[:size] = source[chosen]
+        for link, size in zip(self.links, sizes, strict=True):
+            link.mailbox.halves[2 * ANSWERED] = size == 0
+            link.mailbox.words[DOORBELL] = frames.doorbell(int(step), 0, size) | label
+            link.relay()
+        return rows
+
+    def combine(self, rows: Tensor, out: Tensor) -> Tensor:
+        total = torch.zeros(out.shape)
+        for reply, row in zip(self._replies, rows, strict=True):
+            tokens = (row >= 0).nonzero().flatten()
+            total.index_add_(0, tokens, reply[: len(tokens)].float())
+        return out.copy_(total)
+
+
+class DeviceStage(Stage):
+    """Row counts stay on the device, so all of this can be captured in a graph."""
+
+    def __init__(self, links: Sequence[Outbound], served: Sequence[range]) -> None:
+        from afmesh.kernels.triton import frames as kernels
+
+        super().__init__(links, served)
+        boxes = [link.mailbox for link in links]
+        self._kernels = kernels
+        self._row, device = boxes[0].row, boxes[0].device
+        self._served = torch.tensor([(ids.start, ids.stop) for ids in served], dtype=torch.int32, device=device)
+        self._frames = torch.tensor([box.frame_address for box in boxes], device=device)
+        self._replies = torch.tensor([box.reply_address for box in boxes], device=device)
+        self._controls = torch.tensor([box.control_address for box in boxes], device=device)
+
+    def send(self, routed: Routed, count: Tensor, step: Tensor, label: int) -> Tensor | None:
+        rows = None
+        if not self.in_place:
+            rows, count = self._kernels.pack(routed, self._served, self._frames, self._row)
+        self._kernels.ring(self._controls, count, step, label)
+        return rows
+
+    def combine(self, rows: Tensor, out: Tensor) -> Tensor:
+        return self._kernels.combine(self._replies, rows, out)
+
+
+class Route:
+    """Fixed once made: graphs capture its addresses. When a link changes, the lane gets a new route."""
+
+    def __init__(self, spec: ModelSpec, layout: Layout, links: Sequence[Outbound]) -> None:
+        self.links = links
+        self.copies = layout.ep
+        mailbox = links[0].mailbox
+        self._on_gpu = mailbox.device.type == "cuda"
+        # Whether a stream that waits for a reply depends on this process's engine thread to get it.
+        self.relayed = any(not link.shortcut for link in links)
+        self._scratch = routed_buffers(mailbox.row, mailbox.capacity, mailbox.device)
+        self._step = 0
+        self._step_tensor = torch.empty(0)
+        self._capturing = False
+
+        made: dict[tuple[int, bool], tuple[Stage, Routed, Tensor]] = {}
+        self._stages = []
+        for layer in range(spec.layers):
+            shards, sparse = layout.stage(layer), spec.is_sparse(layer)
+            if (key := (shards[0].index, sparse)) not in made:
+                own = [links[shard.index] for shard in shards]
+                stage = (DeviceStage if self._on_gpu else HostStage)(own, [s.served_ids(sparse) for s in shards])
+                box = own[0].mailbox
+                made[key] = (
+                    (stage, box.frame(), box.reply())
+                    if stage.in_place
+                    else (stage, self._scratch, self._scratch.hidden)
+                )
+            self._stages.append(made[key])
+
+    @property
+    def broken(self) -> bool:
+        return any(link.broken for link in self.links)
+
+    def set_active(self, active: bool) -> None:
+        for link in self.links:
+            link.set_active(active)
+
+    def begin(self, step: int, step_tensor: Tensor, capturing: bool) -> None:
+        """Names the step that follows. `step_tensor` holds the same number on the device."""
+        self._step, self._step_tensor, self._capturing = step, step_tensor, capturing
+
+    def outbox(self, layer: int, tokens: int) -> Routed:
+        return self._stages[layer][1].first(tokens)
+
+    def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
+        stage, _, replies = self._stages[layer]
+        automatic = self._capturing and self.copies == 1
+        rows = stage.send(routed, count, self._step_tensor, frames.doorbell(0, layer, 0, automatic))
+        if self._capturing or not self.relayed:
+            stream = torch.cuda.current_stream().cuda_stream
+            for link in stage.links:
+                cuda.wait_at_least(stream, link.mailbox.control_address + 8 * ANSWERED, 1)
+            if not self._capturing:
+                yield lambda: True  # the stream waits, so the host need not; but other lanes get their turn
+        else:
+            bell = frames.doorbell(self._step, layer, 0)
+            yield lambda: all(link.answered(bell) for link in stage.links)
+            if self.broken:
+                raise LinkBroken
+        out = replies[: len(routed.hidden)]
+        return out if rows is None else stage.combine(rows, out)

@@ -1,0 +1,84 @@
+"""The only module that touches UCX. It uses ucxx's low-level API, which takes a quarter of the asyncio one's time."""
+
+import ctypes
+import os
+import re
+from typing import Any
+
+# UCX reads these when it is loaded.
+for _name, _value in {
+    "UCX_MM_ERROR_HANDLING": "y",  # or endpoints that report errors quietly use TCP in place of shared memory
+    "UCX_DEBUG_SIGNO": "0",  # or UCX swallows SIGHUP
+    "UCX_HANDLE_ERRORS": "none",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_RNDV_SCHEME": "get_zcopy",  # receivers pull, so a peer that was given up cannot write to our memory
+    "UCX_LOG_LEVEL": "error",
+    "UCXX_LOG_LEVEL": "FATAL",  # every failure reaches us as an exception, and is logged with its peer
+}.items():
+    os.environ.setdefault(_name, _value)
+_CHOSEN_THRESHOLD = os.environ.get("UCX_RNDV_THRESH")  # before ucxx sets its own
+
+from ucxx._lib import libucxx  # noqa: E402
+from ucxx._lib.arr import Array  # noqa: E402
+
+from afmesh.transport.frames import TAG_BITS, WAKE  # noqa: E402
+
+UcxError: type[Exception] = libucxx.UCXError
+Request = Any  # has `completed` and `check_error()`
+Buffer = Any
+
+
+def buffer(memory: object) -> Buffer:
+    return Array(memory)
+
+
+class Endpoint:
+    """One link's connection. Messages are matched by kind: see `frames`."""
+
+    def __init__(self, endpoint: Any, key: int) -> None:
+        self._endpoint = endpoint
+        self._tags = [libucxx.UCXXTag(key << TAG_BITS | kind) for kind in range(WAKE + 1)]
+
+    def send(self, kind: int, data: Buffer) -> Request:
+        return self._endpoint.tag_send(data, self._tags[kind])
+
+    def receive(self, kind: int, into: Buffer) -> Request:
+        return self._endpoint.tag_recv(into, self._tags[kind])
+
+    def close(self) -> None:
+        """Cancels what is in flight, without waiting for the peer."""
+        self._endpoint.close_blocking()
+
+    def transports(self) -> str:
+        """What UCX really chose, such as "tcp/eth0". ucxx has no call for it, so this asks UCX to describe itself."""
+        libc, ucp = ctypes.CDLL(None), ctypes.CDLL("libucp.so.0")
+        text = ctypes.create_string_buffer(16384)
+        libc.fmemopen.restype = ctypes.c_void_p
+        stream = ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w"))
+        ucp.ucp_ep_print_info(ctypes.c_void_p(self._endpoint.handle), stream)
+        libc.fclose(stream)
+        lanes = re.findall(r"lane\[\d+\]:\s+\d+:(\S+)\.\d+ (.*)", text.value.decode(errors="replace"))
+        carrying = [name for name, uses in lanes if re.search(r"\b(am|rma_bw|tag_offload)\b", uses)]
+        return ", ".join(dict.fromkeys(carrying))
+
+
+class UcxWorker:
+    def __init__(self, devices: str, on_gpu: bool) -> None:
+        # Below the threshold, GPU data is staged through the host, which is slower than pulling it.
+        # Host data goes out at once, so the sender can turn to its next microbatch.
+        threshold = _CHOSEN_THRESHOLD or ("1024" if on_gpu else "262144")
+        os.environ["UCX_RNDV_THRESH"], os.environ["UCX_NET_DEVICES"] = threshold, devices
+        self._context = libucxx.UCXContext({}, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+        self._worker = libucxx.UCXWorker(self._context)
+        self._worker.init_blocking_progress_mode()
+        self.address: bytes = self._worker.address.tobytes()
+        self.fd: int = self._worker.epoll_file_descriptor
+        self.progress = self._worker.progress
+
+    def arm(self) -> bool:
+        """Asks for `fd` to become readable on the next event. False if one is already due."""
+        return bool(self._worker.arm())
+
+    def connect(self, address: bytes, key: int) -> Endpoint:
+        peer = libucxx.UCXAddress.create_from_buffer(address)
+        return Endpoint(self._worker.create_endpoint_from_worker_address(peer, True), key)

@@ -1,0 +1,1 @@
+"""The attention worker: scheduler, KV cache, attention, gating and sampling."""

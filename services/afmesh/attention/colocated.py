@@ -1,0 +1,34 @@
+"""The FFN inside the attention worker: the same engine with no hop, as the baseline for measurements."""
+
+from torch import Tensor
+
+from afmesh.kernels.types import Routed
+from afmesh.models.decoder import Pausing
+from afmesh.models.ffn import FfnShard
+from afmesh.transport.frames import RowFormat
+from afmesh.transport.route import routed_buffers
+
+
+class LocalRoute:
+    """Stands in for a `Route`."""
+
+    copies = 1
+    relayed = False
+    broken = False
+
+    def __init__(self, shard: FfnShard, row: RowFormat, capacity: int) -> None:
+        self._shard = shard
+        self._buffers = routed_buffers(row, capacity, shard.device)
+
+    def set_active(self, active: bool) -> None:
+        """Nobody needs waking."""
+
+    def begin(self, step: int, step_tensor: Tensor, capturing: bool) -> None:
+        """No frame needs a name."""
+
+    def outbox(self, layer: int, tokens: int) -> Routed:
+        return self._buffers.first(tokens)
+
+    def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
+        yield lambda: True  # lets the engine take requests and cancellations between layers
+        return self._shard.forward(layer, routed)

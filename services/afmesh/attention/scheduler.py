@@ -1,0 +1,228 @@
+"""Continuous batching: one token budget covers decode, prefill and its chunks. No tensor is seen here."""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from afmesh.attention.pages import PagePool, page_key
+from afmesh.kernels.types import PAGE
+
+MAX_ATTEMPTS = 4  # for one step: more suggest that the request itself takes FFN workers down
+
+Ending = Literal["stop", "length", "failed"]
+
+
+class Sampler(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    seed: int = 0
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the output
+    max_length: int
+    stop_tokens: frozenset[int] = frozenset()
+    sampler: Sampler = Sampler()
+
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
+    computed: int = 0  # tokens whose K and V are in the cache
+    planned: int = 0  # the same, once the steps in flight have finished
+    promised: int = 0  # tokens that those steps will add
+    flights: int = 0
+    lane: int = 0  # of those steps
+    row: int = 0  # in the latest of them
+    cached: int | None = None  # tokens that the prefix cache had at first admission
+    attempts: int = 0
+    running: bool = False
+
+    @property
+    def unplanned(self) -> int:
+        known = len(self.tokens) + self.promised
+        return known - self.planned if known < self.max_length else 0
+
+
+class Chunk(NamedTuple):
+    """A request's part in a step."""
+
+    request: Request
+    start: int
+    size: int
+    samples: bool  # whether it reaches the request's end, and so yields a token
+    previous_row: int  # where the lane's previous step puts this chunk's token, if that is not known yet
+
+
+class Result(NamedTuple):
+    request: Request
+    token: int | None
+    ending: Ending | None
+
+
+Plan = list[Chunk]  # those of one token first
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Scheduler:
+    """A step is `plan`, then `apply` or `discard`. A lane may plan its next step while one is still in flight."""
+
+    def __init__(self, pool: PagePool, lanes: int, max_sequences: int, budget: int, prefix_caching: bool) -> None:
+        self.pool = pool
+        self._lanes = lanes
+        self._max_sequences = max_sequences
+        self._budget = budget  # tokens in one step
+        self._prefix_caching = prefix_caching
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # the oldest first
+        self._leaving = 0  # requests that keep their pages only until their steps in flight have finished
+        self.preemptions = 0
+
+    def add(self, *requests: Request) -> None:
+        self.waiting.extend(requests)
+
+    def remove(self, request: Request) -> None:
+        if request.running:
+            self._stop(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def plan(self, lane: int) -> Plan:
+        """The lane's next step; empty if it has nothing to run."""
+        total = min(len(self.running) + len(self.waiting), self._max_sequences)
+        seats = -(-total // self._lanes) if lane < total else 0
+        plan: Plan = []
+        budget = self._budget
+        available = [r for r in self.running if r.unplanned and (not r.flights or r.lane == lane)]
+        starved = False
+        for request in sorted(available, key=lambda request: request.unplanned > 1):
+            if len(plan) == seats or not budget:
+                break
+            if request.running and self._grow(request):
+                plan.append(self._take(request, budget, lane))
+                budget -= plan[-1].size
+            else:
+                starved = True
+        while not starved and budget and len(plan) < seats and self._admit():
+            plan.append(self._take(self.running[-1], budget, lane))
+            budget -= plan[-1].size
+
+        plan.sort(key=lambda chunk: chunk.size > 1)
+        for row, chunk in enumerate(plan):
+            chunk.request.row = row
+        return plan
+
+    def apply(self, plan: Plan, sampled: Sequence[int]) -> list[Result]:
+        results = []
+        for (request, start, size, samples, _), token in zip(plan, sampled, strict=False):
+            request.promised -= samples
+            if request.running:
+                request.computed, request.attempts = start + size, 0
+                self._name_pages(request, start)
+                if samples:
+                    request.tokens.append(token)
+                    ending: Ending | None = "length" if len(request.tokens) >= request.max_length else None
+                    results.append(Result(request, token, "stop" if token in request.stop_tokens else ending))
+                    if results[-1].ending:
+                        self._stop(request)
+            self._land(request)
+        return results
+
+    def discard(self, plan: Plan) -> list[Result]:
+        """Forgets a step that failed, so that it is planned again. Later steps of its lane must be discarded too."""
+        results = []
+        for request, start, _, samples, _ in plan:
+            request.promised -= samples
+            request.planned = request.computed
+            request.attempts += start == request.computed
+            if request.running and request.attempts >= MAX_ATTEMPTS:
+                results.append(Result(request, None, "failed"))
+                self._stop(request)
+            self._land(request)
+        return results
+
+    def check_idle(self) -> None:
+        if not self.running and not self._leaving and self.pool.free != self.pool.size:
+            raise AssertionError(f"{self.pool.size - self.pool.free} KV pages have leaked")
+
+    def _take(self, request: Request, budget: int, lane: int) -> Chunk:
+        size = min(request.unplanned, budget)
+        chunk = Chunk(
+            request, request.planned, size, size == request.unplanned, request.row if request.promised else -1
+        )
+        request.planned += size
+        request.promised += chunk.samples
+        request.flights += 1
+        request.lane = lane
+        return chunk
+
+    def _grow(self, request: Request) -> bool:
+        """Makes room for the request's next token, preempting the youngest if need be."""
+        while len(request.pages) * PAGE <= request.planned:
+            if pages := self.pool.take((), 1):
+                request.pages.extend(pages)
+            elif self._leaving:
+                return False
+            else:
+                victim = self.running[-1]
+                self._stop(victim)
+                self.waiting.appendleft(victim)
+                self.preemptions += 1
+                if victim is request:
+                    return False
+        return True
+
+    def _admit(self) -> bool:
+        """Starts the first waiting request if all its known tokens fit, so that a prefill never runs out of pages."""
+        if not self.waiting or self.waiting[0].flights or len(self.running) >= self._max_sequences:
+            return False
+        request = self.waiting[0]
+        shared = []
+        if self._prefix_caching:
+            for index in range((len(request.tokens) - 1) // PAGE):  # one token must be left, to give logits
+                if (page := self.pool.find(self._key(request, index))) is None:
+                    break
+                shared.append(page)
+        if (pages := self.pool.take(shared, _pages_for(len(request.tokens)) - len(shared))) is None:
+            return False
+        self.running.append(self.waiting.popleft())
+        request.pages, request.running = array("i", pages), True
+        request.computed = request.planned = len(shared) * PAGE
+        if request.cached is None:
+            request.cached = request.computed
+        return True
+
+    def _key(self, request: Request, index: int) -> bytes:
+        keys = request.keys
+        while len(keys) <= index:
+            keys.append(page_key(keys[-1] if keys else b"", request.tokens[len(keys) * PAGE : (len(keys) + 1) * PAGE]))
+        return keys[index]
+
+    def _name_pages(self, request: Request, since: int) -> None:
+        if self._prefix_caching:
+            for index in range(since // PAGE, request.computed // PAGE):
+                self.pool.name(request.pages[index], self._key(request, index))
+
+    def _stop(self, request: Request) -> None:
+        self.running.remove(request)
+        request.running = False
+        if request.flights:
+            self._leaving += 1
+        else:
+            self._release(request)
+
+    def _land(self, request: Request) -> None:
+        request.flights -= 1
+        if not request.flights and not request.running:
+            self._leaving -= 1
+            self._release(request)
+
+    def _release(self, request: Request) -> None:
+        self.pool.release(request.pages)
+        request.pages = array("i")

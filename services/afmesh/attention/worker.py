@@ -1,0 +1,198 @@
+"""The attention worker's process: from an empty device to serving, and back."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+import torch
+
+from afmesh.attention import memory
+from afmesh.attention.colocated import LocalRoute
+from afmesh.attention.engine import Engine
+from afmesh.attention.pages import PagePool
+from afmesh.attention.runner import Runner
+from afmesh.attention.scheduler import Scheduler
+from afmesh.attention.service import AttentionService
+from afmesh.models.decoder import Decoder, KvCache
+from afmesh.models.ffn import FfnShard, shard_parameters
+from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
+from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
+from afmesh.runtime.worker import Worker
+from afmesh.transport.frames import RowFormat
+from afmesh.transport.pool import FfnPool
+from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
+from afmesh.v1.registry_pb2 import Member
+
+log = logging.getLogger(__name__)
+
+_SIBLING_SECONDS = 30.0  # for workers that the layout promises to show up, before a GPU's memory is divided
+
+
+class AttentionWorker:
+    def __init__(self, worker: Worker, config: EngineConfig) -> None:
+        self._worker = worker
+        self._config = config
+        self._mesh = worker.mesh
+        self._tokens = config.max_num_batched_tokens or (2048 if worker.on_gpu else 512)
+        self._colocated = worker.mesh.config.colocated
+        self._working = memory.working_bytes(
+            worker.spec, worker.dtype, self._tokens, config.max_num_seqs, self._colocated
+        )
+        self._shard: FfnShard | None = None
+        self._pool: FfnPool | None = None
+        self._tasks: list[asyncio.Future[None]] = []
+
+    async def start(self) -> None:
+        worker, spec, config = self._worker, self._worker.spec, self._config
+        whole = worker.layout.shards[0]
+        worker.declare_memory(
+            spec.attention_parameters + self._colocated * shard_parameters(spec, whole), self._working
+        )
+        decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels))
+        if self._colocated:
+            self._shard = await worker.load(lambda: FfnShard(spec, whole, worker.weights, worker.kernels))
+        else:
+            await worker.wait_for(self._unheld_shards)
+
+        pages, max_length = memory.fit_pool(
+            spec, worker.dtype, await self._pool_bytes(), self._mesh.config.max_model_len
+        )
+        lanes = self._microbatches()
+        self._mesh.announce(microbatches=lanes)
+        budget = max(self._tokens // lanes, 1)
+
+        def make_runners() -> list[Runner]:
+            cache = KvCache.allocate(spec, pages, max_length, decoder.embeddings)
+            runners = [
+                Runner(decoder, cache, budget, -(-config.max_num_seqs // lanes), worker.graphs) for _ in range(lanes)
+            ]
+            if worker.on_gpu:
+                torch.cuda.synchronize()
+            return runners
+
+        ffn = await self._reach_ffn(lanes, budget)
+        scheduler = Scheduler(PagePool(pages), lanes, config.max_num_seqs, budget, config.enable_prefix_caching)
+        service = self._service = AttentionService(
+            worker.thread, scheduler, spec.vocab_size, max_length, self._pool.missing if self._pool else lambda: ""
+        )
+        runners = await worker.load(make_runners)
+        self._engine = Engine(
+            worker.thread, scheduler, runners, ffn, lambda got: worker.thread.to_loop(service.deliver, got)
+        )
+        await self._warm_up()
+        add_AttentionServicer_to_server(service, worker.server)
+        await worker.serve(self._measure)
+
+    def _unheld_shards(self) -> str:
+        held = {member.shard for member in self._mesh.members("ffn")}
+        absent = [str(shard) for shard in self._worker.layout.shards if shard.index not in held]
+        return f"an FFN worker for {', '.join(absent)}" if absent else ""
+
+    def _sharers(self) -> list[Member]:
+        me = self._mesh.me
+        return [me, *(member for member in self._mesh.view.members if member.gpu == me.gpu and member.id != me.id)]
+
+    async def _pool_bytes(self) -> int:
+        if self._config.kv_cache_memory_bytes or not self._worker.on_gpu:
+            return self._config.kv_cache_memory_bytes or memory.CPU_POOL_BYTES
+        mesh, layout = self._mesh, self._mesh.config
+        expected = layout.attention + (0 if layout.colocated else len(self._worker.layout.shards) * layout.ffn_replicas)
+
+        def absent() -> str:
+            count = expected - len(mesh.members("attention")) - len(mesh.members("ffn"))
+            return f"{count} more workers, which may need a part of this GPU" if count > 0 else ""
+
+        def unsettled() -> str:
+            slow = [m.id for m in self._sharers() if not m.gpu_bytes or (m.role == "ffn" and m.state == "loading")]
+            return f"{', '.join(slow)} to load onto this GPU" if slow else ""
+
+        try:
+            await mesh.changes.until(absent, _SIBLING_SECONDS)
+        except TimeoutError as error:
+            log.warning("%s; the KV pool takes their part", error)
+        await self._worker.wait_for(unsettled)
+
+        def inspect() -> tuple[int, int]:
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info()
+
+        free, total = await self._worker.thread.call(inspect)
+        return memory.gpu_pool_bytes(total, free, self._config.gpu_memory_utilization, self._sharers(), self._working)
+
+    def _microbatches(self) -> int:
+        if self._config.microbatches:
+            log.info("microbatches: %d, as set", self._config.microbatches)
+            return self._config.microbatches
+        me = self._mesh.me
+        shared = self._colocated or any(
+            member.gpu == me.gpu and (me.gpu or member.host == me.host) for member in self._mesh.members("ffn")
+        )
+        # On one device nothing overlaps, and each microbatch would read the experts again.
+        log.info(
+            "microbatches: %s", "1, as both sides share a device" if shared else "2, as the FFN has its own device"
+        )
+        return 1 if shared else 2
+
+    async def _reach_ffn(self, lanes: int, capacity: int) -> FfnPool | list[LocalRoute]:
+        worker = self._worker
+        if (shard := self._shard) is not None:
+            row = RowFormat.of(worker.spec, worker.dtype)
+            return await worker.thread.call(lambda: [LocalRoute(shard, row, capacity) for _ in range(lanes)])
+        self._pool = FfnPool(self._mesh, worker.layout, await worker.open_sidecar(), worker.thread, lanes, capacity)
+        return self._pool
+
+    async def _warm_up(self) -> None:
+        worker, warm = self._worker, asyncio.Event()
+        self._engine.on_warm = lambda: worker.thread.to_loop(warm.set)
+        worker.thread.drive(self._engine.turn)
+        if (pool := self._pool) is not None:
+            pool.on_change = lambda: (self._service.changes.notify(), self._mesh.changes.notify())
+            self._tasks.append(asyncio.ensure_future(pool.run()))
+            await first_of(worker.wait_for(pool.missing), self.failure())
+        start = time.monotonic()
+        await first_of(warm.wait(), self.failure())
+        if worker.on_gpu:
+            graphs = "captured the CUDA graphs for decode" if worker.graphs else "will run eagerly"
+            log.info("compiled the kernels in %.1f s, and %s", time.monotonic() - start, graphs)
+
+    async def _measure(self) -> dict[str, float]:
+        engine, scheduler = self._engine, self._engine.scheduler
+        values = {
+            "attention_steps_total": engine.steps,
+            "attention_graph_steps_total": engine.graph_steps,
+            "attention_retried_steps_total": engine.retried_steps,
+            "attention_tokens_total": engine.tokens,
+            "attention_busy_seconds_total": engine.busy_seconds,
+            "attention_preemptions_total": scheduler.preemptions,
+            "attention_requests_running": len(scheduler.running),
+            "attention_requests_waiting": len(scheduler.waiting),
+            "attention_kv_pages": scheduler.pool.size,
+            "attention_kv_pages_used": scheduler.pool.size - scheduler.pool.free,
+        }
+        if self._pool is not None:
+            values["attention_ffn_failovers_total"] = self._pool.failovers
+        if self._shard is not None:
+            values["ffn_batches_total"] = engine.steps * self._worker.spec.layers
+            values |= await asyncio.to_thread(self._shard.measure)
+        return values
+
+    async def failure(self) -> None:
+        await first_of(self._worker.failure(), *map(asyncio.shield, self._tasks))
+
+    async def drain(self) -> None:
+        """Routers send no more. What is unfinished at the deadline, they continue elsewhere."""
+        self._mesh.announce(state="draining")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._service.drained(), DRAIN_SECONDS)
+
+
+async def run(
+    stop: asyncio.Event, registry: str, device: Device, engine: EngineConfig, config: WorkerConfig, access: AccessConfig
+) -> None:
+    worker = AttentionWorker(
+        await unless_stopped(stop, Worker.join("attention", registry, device, config, access)), engine
+    )
+    await unless_stopped(stop, worker.start())
+    await first_of(stop.wait(), worker.failure())
+    await first_of(worker.drain(), worker.failure())

@@ -1,0 +1,145 @@
+"""The `afmesh` command. Each subcommand imports its service late, so that only workers load torch."""
+
+import importlib.metadata
+import os
+from typing import Annotated
+
+import typer
+
+from afmesh.bench.config import BenchConfig
+from afmesh.cli.options import option, with_settings
+from afmesh.runtime.config import (
+    DEFAULT_REGISTRY_PORT,
+    AccessConfig,
+    Device,
+    EngineConfig,
+    FrontConfig,
+    HostConfig,
+    LayoutConfig,
+    ModelConfig,
+    WorkerConfig,
+)
+from afmesh.runtime.hardware import usable_cores
+from afmesh.runtime.lifecycle import run_service
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", envvar="AFMESH_MODEL")]
+Registry = Annotated[str, option("registry", "HOST:PORT of the mesh's registry.")]
+OwnDevice = Annotated[Device, option("device", "auto takes a GPU if there is one.")]
+_REGISTRY = f"127.0.0.1:{DEFAULT_REGISTRY_PORT}"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"afmesh {importlib.metadata.version('afmesh')}")
+        raise typer.Exit
+
+
+@app.callback()
+def afmesh(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    """Serve a language model with attention and the experts on separate workers."""
+
+
+@app.command()
+@with_settings
+def serve(
+    name: Model,
+    front: FrontConfig,
+    model: ModelConfig,
+    layout: LayoutConfig,
+    host_config: HostConfig,
+    engine: EngineConfig,
+    worker: WorkerConfig,
+    access: AccessConfig,
+) -> None:
+    """Run a whole mesh on this host, and restart what dies."""
+    from afmesh.local import launcher
+
+    config = launcher.ServeConfig(name, model, layout, engine, worker, front, access, host_config)
+    run_service("serve", lambda stop: launcher.run(stop, config))
+
+
+@app.command()
+@with_settings
+def registry(
+    name: Model,
+    model: ModelConfig,
+    layout: LayoutConfig,
+    access: AccessConfig,
+    host: Annotated[str, option("host", "Address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("port", "Port to listen on.", min=0, max=65535)] = DEFAULT_REGISTRY_PORT,
+) -> None:
+    """Run the registry, which tells the other services what to serve."""
+    from afmesh.registry import service
+
+    run_service("registry", lambda stop: service.run(stop, name, host, port, model, layout, access))
+
+
+@app.command()
+@with_settings
+def router(
+    front: FrontConfig,
+    access: AccessConfig,
+    registry: Registry = _REGISTRY,
+    http_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Run a router: the HTTP and gRPC APIs."""
+    from afmesh.router import service
+
+    run_service("router", lambda stop: service.run(stop, registry, front, access, http_fd))
+
+
+@app.command()
+@with_settings
+def attention(
+    engine: EngineConfig,
+    worker: WorkerConfig,
+    access: AccessConfig,
+    registry: Registry = _REGISTRY,
+    device: OwnDevice = "auto",
+) -> None:
+    """Run an attention worker."""
+    _prepare_for_torch()
+    from afmesh.attention import worker as service
+
+    run_service("attention", lambda stop: service.run(stop, registry, device, engine, worker, access))
+
+
+@app.command()
+@with_settings
+def ffn(worker: WorkerConfig, access: AccessConfig, registry: Registry = _REGISTRY, device: OwnDevice = "auto") -> None:
+    """Run an FFN worker."""
+    _prepare_for_torch()
+    from afmesh.ffn import service
+
+    run_service("ffn", lambda stop: service.run(stop, registry, device, worker, access))
+
+
+@app.command()
+@with_settings
+def bench(config: BenchConfig, json: Annotated[bool, option("json", "Print the report as JSON.")] = False) -> None:
+    """Measure the throughput and latency of any OpenAI-compatible server."""
+    from afmesh.bench import report
+
+    raise typer.Exit(report.main(config, json))
+
+
+def _prepare_for_torch() -> None:
+    """Settings that OpenMP and CUDA read only when they are loaded."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+    # Long enough to bridge two operators, and too short to take a core from the other side's turn.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # A stream that waits for a reply must not share a hardware queue with the copy that brings it.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions, and are logged in context
+    app(prog_name="afmesh")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The FFN worker: one shard of the weights, and batches made of many senders' frames."""

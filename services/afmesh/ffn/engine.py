@@ -1,0 +1,147 @@
+"""The FFN worker's loop: collect frames, ask the policy, run a batch, reply."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from afmesh.ffn.executor import Executor
+from afmesh.transport import frames, ucx
+from afmesh.transport.inbound import Inbound
+from afmesh.transport.merging import Costs, Sender, decide
+from afmesh.transport.sidecar import Sidecar
+from afmesh.v1.ffn_pb2 import LinkRequest
+
+log = logging.getLogger(__name__)
+
+_ALONE_SECONDS = 0.05  # how long the other senders must have been silent for one to count as alone
+
+
+@dataclass(eq=False)
+class Peer(Sender):
+    link: Inbound = None  # type: ignore[assignment]
+    on_close: Callable[[str], None] = None  # type: ignore[assignment]
+    closing: str = ""  # why, once the link must go
+
+
+class FfnEngine:
+    """Runs on the engine thread."""
+
+    def __init__(self, executor: Executor, sidecar: Sidecar, layers: range) -> None:
+        self._executor = executor
+        self._sidecar = sidecar
+        self._layers = layers
+        self._costs = Costs()
+        self._peers: list[Peer] = []
+        self._batch: list[Peer] = []
+        self._started = 0.0
+        self._ahead = 0  # the doorbell that the running batch still waits for, if it was launched before its frame
+        self._arrived = False  # whether the policy has anything new to look at...
+        self._decide_at: float | None = None  # ...or asked to be called again
+        self._closing = False
+        self.last_activity = 0.0
+        self.frames = self.batches = self.tokens = 0
+        self.busy_seconds = 0.0
+
+    def open(self, request: LinkRequest, on_close: Callable[[str], None]) -> Inbound:
+        link = Inbound.accept(self._sidecar, request, self._layers)
+        self._peers.append(Peer(request.microbatch, self._layers, link=link, on_close=on_close))
+        return link
+
+    def close(self, link: Inbound, reason: str) -> None:
+        for peer in self._peers:
+            if peer.link is link:
+                peer.closing, self._closing = peer.closing or reason, True
+
+    @property
+    def links(self) -> int:
+        return len(self._peers)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._batch)
+
+    def turn(self) -> None:
+        self._sidecar.progress()
+        now = time.monotonic()
+        if self._batch and self._executor.done():
+            self._finish(now)
+        for peer in self._peers:
+            if not peer.waiting and not peer.closing:
+                self._poll(peer, now)
+        if self._closing:
+            self._reap()
+        if not self._batch and (self._arrived or (self._decide_at is not None and now >= self._decide_at)):
+            self._arrived = False
+            decision = decide(self._peers, self._costs, now)
+            self._decide_at = decision.until
+            if decision.batch:
+                self._launch([peer for peer in self._peers if peer in decision.batch])
+                return
+        if self.last_activity < now:
+            polling = bool(self._batch) or any(peer.link.must_poll for peer in self._peers)
+            timeout = None if self._decide_at is None else max(self._decide_at - now, 0.0)
+            self._sidecar.wait(self.last_activity, timeout, polling)
+
+    def _poll(self, peer: Peer, now: float) -> None:
+        link = peer.link
+        try:
+            if not link.poll():
+                return
+            if self._ahead and peer is self._batch[0]:
+                if link.bell != self._ahead:
+                    raise frames.FrameError("a frame is not the one that its sender promised")
+                self._ahead, self._started = 0, now
+        except (frames.FrameError, ucx.UcxError) as error:
+            self.close(link, str(error))
+            return
+        peer.arrive(frames.layer_of(link.bell), frames.rows_of(link.bell), now, link.turnaround)
+        self._arrived, self.last_activity = True, now
+
+    def _launch(self, batch: list[Peer], after: int = 0) -> None:
+        self._batch, self._ahead, self._started = batch, after, time.monotonic()
+        self._executor.launch(batch[0].layer, [(peer.link, peer.rows) for peer in batch], after)
+        self.last_activity = time.monotonic()
+
+    def _finish(self, now: float) -> None:
+        batch, self._batch = self._batch, []
+        for peer in batch:
+            if self._ahead:  # the frame came and was served between two looks at the doorbell
+                peer.link.bell = self._ahead
+            if not peer.closing:
+                try:
+                    peer.link.reply()
+                except ucx.UcxError as error:
+                    self.close(peer.link, str(error))
+            peer.answer(now)
+        rows = sum(peer.rows for peer in batch)
+        self._costs.observe(rows, now - self._started)
+        self.frames, self.batches, self.tokens = self.frames + len(batch), self.batches + 1, self.tokens + rows
+        self.busy_seconds += now - self._started
+        self._ahead, self._arrived, self.last_activity = 0, True, now
+        if self._follows(batch, now):
+            self._launch(batch, batch[0].link.bell + (1 << frames.LAYER_SHIFT))
+
+    def _follows(self, batch: list[Peer], now: float) -> bool:
+        """Whether to launch the next layer before its frame has come, which takes the host out of the round trip.
+
+        That is right for a lone sender whose graph is sure to send it: there is nothing to merge, and nobody to delay.
+        """
+        peer = batch[0]
+        if len(batch) > 1 or self._closing or not self._sidecar.on_gpu:
+            return False
+        if not peer.link.bell & frames.AUTOMATIC or peer.layer == self._layers.start:
+            return False
+        return all(other is peer or (not other.waiting and now - other.since > _ALONE_SECONDS) for other in self._peers)
+
+    def _reap(self) -> None:
+        """Closes links once no kernel can touch their memory."""
+        if self._batch:
+            if self._ahead and self._batch[0].closing:
+                self._batch[0].link.release_wait(self._ahead)
+            return
+        for peer in [peer for peer in self._peers if peer.closing]:
+            self._peers.remove(peer)
+            peer.link.close()
+            peer.on_close(peer.closing)
+        self._closing, self._arrived = False, True

@@ -1,0 +1,119 @@
+"""Runs one batch: gathers its frames, applies the shard, and writes each sender's reply."""
+
+import logging
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from afmesh.kernels.types import Routed
+from afmesh.models.ffn import FfnShard
+from afmesh.runtime.graphs import GraphPool
+from afmesh.transport import cuda
+from afmesh.transport.frames import DOORBELL, RowFormat
+from afmesh.transport.inbound import Inbound
+from afmesh.transport.merging import MAX_FRAMES, MAX_ROWS
+from afmesh.transport.route import routed_buffers
+
+log = logging.getLogger(__name__)
+
+Frames = Sequence[tuple[Inbound, int]]  # each frame's link and rows
+
+_GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
+
+
+class Executor(Protocol):
+    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
+        """Starts a batch; with `after`, not before the first frame's doorbell has reached that value."""
+
+    def done(self) -> bool: ...
+
+
+class HostExecutor:
+    def __init__(self, shard: FfnShard) -> None:
+        self._shard = shard
+
+    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
+        pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
+        hidden, experts, weights = (torch.cat(column) for column in zip(*pieces, strict=True))
+        served = self._shard.served_ids(layer)
+        experts = torch.where((experts >= served.start) & (experts < served.stop), experts - served.start, -1)
+        out = self._shard.forward(layer, Routed(hidden, experts, weights))
+        for (link, rows), reply in zip(frames, out.split([rows for _, rows in frames]), strict=True):
+            link.mailbox.reply()[:rows] = reply
+
+    def done(self) -> bool:
+        return True
+
+
+class DeviceExecutor:
+    """A table on the GPU names the batch's frames, so one graph for each layer and size serves any set of senders."""
+
+    def __init__(self, shard: FfnShard, row: RowFormat, graphs: bool) -> None:
+        from afmesh.kernels.triton import frames as kernels
+
+        self._kernels = kernels
+        self._shard = shard
+        self._row = row
+        self._stream = torch.cuda.current_stream().cuda_stream
+        self._table = torch.zeros((4, MAX_FRAMES), dtype=torch.int64, device=shard.device)
+        self._staged_table = torch.zeros((4, MAX_FRAMES), dtype=torch.int64, pin_memory=True)
+        self._frames: Frames = ()
+        self._done = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._done_word = self._done.numpy().data
+        self._inputs = routed_buffers(row, MAX_ROWS, shard.device)
+        self._graphs: dict[tuple[int, int], int] = {}
+        self._pool = GraphPool()
+        self._warm_up(graphs)
+
+    def _warm_up(self, graphs: bool) -> None:
+        """Compiles and captures with an empty table, so no expert runs and nothing is sent."""
+        start = time.monotonic()
+        shard, layers = self._shard, self._shard.shard.layers
+        for layer in {shard.spec.is_sparse(layer): layer for layer in layers}.values():
+            for rows in (*_GRAPH_ROWS, MAX_ROWS // 2, MAX_ROWS):
+                self._run(layer, rows)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        if graphs:
+            for rows in reversed(_GRAPH_ROWS):
+                for layer in layers:
+                    self._graphs[layer, rows] = self._pool.capture(lambda: self._run(layer, rows))  # noqa: B023
+        log.info(
+            "compiled the kernels and captured %d CUDA graphs in %.1f s", len(self._graphs), time.monotonic() - start
+        )
+
+    def _run(self, layer: int, rows: int) -> None:
+        device = self._shard.device
+        routed = self._inputs.first(rows) if rows <= MAX_ROWS else routed_buffers(self._row, rows, device)
+        targets = torch.empty(rows, dtype=torch.int64, device=device)
+        self._kernels.gather(self._table, self._shard.served_ids(layer), self._row, routed, targets)
+        self._kernels.scatter(self._shard.parts(layer, routed), routed.experts, targets)
+        self._kernels.answer(self._table, self._done)
+
+    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
+        if frames != self._frames:  # in steady decode it is the same for every layer and step
+            self._describe(frames)
+        self._done_word[0] = 0
+        if after:
+            cuda.wait_at_least(self._stream, frames[0][0].mailbox.control_address + 8 * DOORBELL, after)
+        if graph := self._graphs.get((layer, self._padded)):
+            cuda.launch(graph, self._stream)
+        else:
+            self._run(layer, self._rows)
+
+    def _describe(self, frames: Frames) -> None:
+        self._frames = frames
+        self._rows = sum(rows for _, rows in frames)
+        self._padded = _GRAPH_ROWS[bisect_left(_GRAPH_ROWS, self._rows)] if self._rows <= _GRAPH_ROWS[-1] else 0
+        staged = self._staged_table.numpy()
+        staged[:, len(frames) :] = 0
+        staged.T[: len(frames)] = [
+            (rows, link.mailbox.frame_address, link.mailbox.reply_address, link.flag_address) for link, rows in frames
+        ]
+        self._table.copy_(self._staged_table, non_blocking=True)
+
+    def done(self) -> bool:
+        return bool(self._done_word[0])

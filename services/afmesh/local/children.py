@@ -1,0 +1,89 @@
+"""One supervised process of a mesh."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from afmesh.runtime.errors import StartupError
+from afmesh.runtime.lifecycle import CANNOT_START, PARENT_VARIABLE
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILED_STARTS = 3
+_MAX_BACK_OFF_SECONDS = 10.0
+_STEADY_SECONDS = 60.0  # after this long, earlier deaths no longer count toward the back-off
+
+
+class Child:
+    def __init__(self, arguments: Sequence[str], environment: dict[str, str], keep_fds: Sequence[int] = ()) -> None:
+        self.role = arguments[0]
+        self._arguments = arguments
+        self._environment = environment | {PARENT_VARIABLE: str(os.getpid())}
+        self._keep_fds = keep_fds
+        self._process: asyncio.subprocess.Process | None = None
+        self._last_lines: deque[str] = deque(maxlen=1)
+        self._ready = asyncio.Event()
+        self._stopping = False
+
+    async def ready(self) -> None:
+        await self._ready.wait()
+
+    async def supervise(self) -> None:
+        """Keeps it running. Raises, with the cause, if it cannot start."""
+        failed_starts = deaths = 0
+        while not self._stopping:
+            started = time.monotonic()
+            code = await self._run()
+            if self._stopping:
+                return
+            # A process that was killed says nothing about whether it can start.
+            crashed_early = not self._ready.is_set() and code not in (0, -signal.SIGKILL, -signal.SIGTERM)
+            failed_starts = failed_starts + 1 if crashed_early else 0
+            deaths = 1 if time.monotonic() - started > _STEADY_SECONDS else deaths + 1
+            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            if code == CANNOT_START or failed_starts >= _MAX_FAILED_STARTS:
+                cause = "".join(self._last_lines).strip().rpartition("cannot start: ")[2]
+                raise StartupError(f"the {self.role} process {how}: {cause}")
+            if not self._ready.is_set() and deaths > 2 * _MAX_FAILED_STARTS:
+                raise StartupError(f"the {self.role} process {how} again before it was ready; is memory running out?")
+            pause = min(0.25 * 2 ** (deaths - 1), _MAX_BACK_OFF_SECONDS)
+            log.warning("the %s process %s; starting it again in %.2g s", self.role, how, pause)
+            await asyncio.sleep(pause)
+
+    async def _run(self) -> int:
+        self._ready.clear()
+        # A session of its own keeps Ctrl-C away from it, so that the launcher can stop things in order.
+        self._process = process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", "afmesh.cli.main", *self._arguments,
+            env=self._environment, pass_fds=self._keep_fds, start_new_session=True,
+            stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, limit=1 << 24,
+        )  # fmt: skip
+        if self._stopping:
+            process.kill()
+        assert process.stderr is not None
+        async for raw in process.stderr:
+            line = raw.decode(errors="replace")
+            with contextlib.suppress(OSError):
+                sys.stderr.write(line)
+            self._last_lines.append(line)
+            if line.endswith(" ready\n"):
+                self._ready.set()
+        return await process.wait()
+
+    async def stop(self, patience: float) -> None:
+        """Asks it to end, and kills it if it has not within `patience` seconds."""
+        self._stopping = True
+        if (process := self._process) is not None:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), patience)
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()

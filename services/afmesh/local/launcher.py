@@ -1,0 +1,170 @@
+"""`afmesh serve`: starts a whole mesh on this host, keeps it running, and takes it down."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import socket
+from dataclasses import dataclass, replace
+from typing import cast
+
+import aiohttp
+
+from afmesh.local.children import Child
+from afmesh.local.mps import Mps
+from afmesh.membership.layout import Layout
+from afmesh.models.source import ModelSource
+from afmesh.runtime import config as settings
+from afmesh.runtime import hardware, network
+from afmesh.runtime.config import DType
+from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 4.0
+
+
+@dataclass(frozen=True)
+class ServeConfig:
+    name: str
+    model: settings.ModelConfig
+    layout: settings.LayoutConfig
+    engine: settings.EngineConfig
+    worker: settings.WorkerConfig
+    front: settings.FrontConfig
+    access: settings.AccessConfig
+    host: settings.HostConfig
+
+
+def cpu_threads(cores: int, attention: int, ffn: int, microbatches: int) -> tuple[int, int]:
+    """Threads for each attention worker and each FFN worker on the CPU, given how many of them run at once.
+
+    With one microbatch the two sides take turns, so each may use every core.
+    """
+    if microbatches == 1 or not (attention and ffn):
+        return max(cores // max(attention, 1), 1), max(cores // max(ffn, 1), 1)
+    attention_cores = max(cores // 3, 1)  # the experts are most of the work
+    return max(attention_cores // attention, 1), max((cores - attention_cores) // ffn, 1)
+
+
+class Launcher:
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self._mps = Mps()
+        self._children: list[Child] = []
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("AFMESH_")}
+        # The ports are taken first, and held across restarts of the services that use them.
+        front = config.front
+        self._http = network.bind(front.host, front.port, "the HTTP API", listen=True)
+        self._grpc = network.bind(front.host, front.effective_grpc_port, "the gRPC API", listen=False)
+        self._registry = network.bind("127.0.0.1", 0, "the registry", listen=False)
+
+    def _start(self, arguments: list[str], variables: dict[str, str], *keep_fds: int) -> None:
+        variables = self._environment | settings.to_environment(self._config.access) | variables
+        self._children.append(Child(arguments, variables, keep_fds))
+        self._supervisors.append(asyncio.create_task(self._children[-1].supervise()))
+
+    async def start(self) -> None:
+        config, layout = self._config, self._config.layout
+        attention_gpus = hardware.usable_gpus(config.host.attention_device)
+        ffn_gpus = [] if layout.colocated else hardware.usable_gpus(config.host.ffn_device)
+        source = await asyncio.to_thread(ModelSource.pin, config.name)
+        spec = await asyncio.to_thread(source.spec)
+        spec.check_length(config.model.max_model_len)
+        Layout.of(spec, layout.ffn_ep, layout.ffn_tp, layout.ffn_pp)  # refuses a bad one before the download
+        if config.model.load_format != "dummy":
+            await asyncio.to_thread(source.download_weights)
+
+        model = config.model
+        if model.dtype == "auto":
+            model = replace(model, dtype=cast(DType, spec.dtype_on(bool(attention_gpus or ffn_gpus))))
+        front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))
+        self._start(
+            ["registry", "--port", str(_port(self._registry)), "--", config.name],
+            settings.to_environment(model, layout),
+        )
+        join = ["--registry", f"127.0.0.1:{_port(self._registry)}"]
+        self._start(
+            ["router", *join, "--http-fd", str(self._http.fileno())],
+            settings.to_environment(front),
+            self._http.fileno(),
+        )
+
+        sides = [("attention", layout.attention, attention_gpus), ("ffn", layout.ffn_workers, ffn_gpus)]
+        on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, sum(count for _, count, gpus in sides if gpus))
+        microbatches = config.engine.microbatches or 1
+        threads = cpu_threads(
+            hardware.usable_cores(), *(0 if gpus else count for _, count, gpus in sides), microbatches
+        )
+        for (role, count, gpus), own_threads in zip(sides, threads, strict=True):
+            variables = settings.to_environment(config.worker, config.engine)
+            if gpus:
+                variables |= on_gpu
+            elif "OMP_NUM_THREADS" not in self._environment:
+                variables["OMP_NUM_THREADS"] = str(own_threads)
+            for _ in range(count):
+                self._start([role, *join, "--device", "cuda" if gpus else "cpu"], variables)
+
+    async def _gpu_variables(self, gpus: list[hardware.Gpu], workers: int) -> dict[str, str]:
+        if workers <= len(gpus):
+            return {}
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}  # MPS renumbers the GPUs
+        return visible | await self._mps.start(self._environment | visible, not self._config.host.no_mps)
+
+    async def announce(self) -> None:
+        """Prints how to use the mesh, once every worker is ready and a request would succeed."""
+        front = self._config.front
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(front.host, front.host)
+        url = f"http://{network.join_address(host, _port(self._http))}"
+        for child in self._children:
+            if child.role in ("attention", "ffn"):
+                await child.ready()
+        async with aiohttp.ClientSession() as session:
+            while not await _healthy(session, url):
+                await asyncio.sleep(0.05)
+        name = self._config.model.served_model_name or self._config.name
+        body = json.dumps(
+            {"messages": [{"role": "user", "content": "What is a mixture of experts?"}], "max_tokens": 64}
+        )
+        key = ' -H "Authorization: Bearer $AFMESH_API_KEY"' if front.api_key else ""
+        print(
+            f"\nafmesh is serving {name} at {url}/v1 (gRPC: {network.join_address(host, _port(self._grpc))})\n\n"
+            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+            f"    -d {shlex.quote(body)}\n",
+            flush=True,
+        )
+
+    async def failure(self) -> None:
+        await asyncio.gather(*map(asyncio.shield, self._supervisors))
+
+    async def stop(self, drain: bool) -> None:
+        """The router goes first, so that running streams can finish; then each service before those it depends on."""
+        for role in ("router", "attention", "ffn", "registry"):
+            patience = DRAIN_SECONDS + _STOP_SECONDS if role == "router" and drain else _STOP_SECONDS
+            await asyncio.gather(*(child.stop(patience) for child in self._children if child.role == role))
+        await self._mps.stop()
+
+
+def _port(held: socket.socket) -> int:
+    return int(held.getsockname()[1])
+
+
+async def _healthy(session: aiohttp.ClientSession, url: str) -> bool:
+    try:
+        async with session.get(f"{url}/health") as response:
+            return response.status == 200
+    except (aiohttp.ClientError, TimeoutError):
+        return False
+
+
+async def run(stop: asyncio.Event, config: ServeConfig) -> None:
+    launcher = Launcher(config)
+    try:
+        await unless_stopped(stop, launcher.start())
+        announcing = asyncio.create_task(launcher.announce())
+        await first_of(stop.wait(), launcher.failure())
+        announcing.cancel()
+    finally:
+        await launcher.stop(drain=stop.is_set())

@@ -1,0 +1,1 @@
+"""The registry: members, their leases, and which FFN worker holds which shard."""

@@ -1,0 +1,119 @@
+"""The registry's process and its gRPC service."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from afmesh.membership.client import RENEW_SECONDS
+from afmesh.models.source import ModelSource
+from afmesh.registry.roster import Refused, Roster, new_id
+from afmesh.runtime import network, rpc
+from afmesh.runtime.config import AccessConfig, LayoutConfig, ModelConfig
+from afmesh.runtime.lifecycle import Changes, first_of
+from afmesh.v1.registry_pb2 import DescribeRequest, JoinRequest, Member, MeshConfig
+from afmesh.v1.registry_pb2_grpc import RegistryServicer, add_RegistryServicer_to_server
+
+log = logging.getLogger(__name__)
+
+# Death and freezing end the stream much sooner. This is for a member whose event loop is stuck.
+LEASE_SECONDS = 15 * RENEW_SECONDS
+# Members of an earlier registry come back within this time. Until then, nobody knows which shards are free.
+_RECOVERY_SECONDS = 1.0
+
+
+class RegistryService(RegistryServicer):
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._changes = Changes()
+        self._opens_at = time.monotonic() + _RECOVERY_SECONDS
+        self._leases: dict[str, object] = {}  # each member's current stream
+
+    async def Describe(self, request: DescribeRequest, context: Any) -> MeshConfig:
+        return self._roster.config
+
+    async def Join(self, requests: AsyncIterator[JoinRequest], context: Any) -> None:  # type: ignore[override]
+        try:
+            first = await asyncio.wait_for(anext(requests), LEASE_SECONDS)
+        except (StopAsyncIteration, TimeoutError):
+            return
+        if not first.member.id and first.member.role != "router":
+            await asyncio.sleep(self._opens_at - time.monotonic())
+        try:
+            member = self._roster.admit(first, time.time())
+        except Refused as refusal:
+            log.warning("refused a %r from %r: %s", first.member.role, first.member.host, refusal)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        holds = f", with shard {member.shard}" if member.HasField("shard") else ""
+        log.info("%s %s%s", member.id, "is back" if first.member.id else "joined", holds)
+        self._leases[member.id] = context
+        self._changes.notify()
+        try:
+            await first_of(self._renew(member.id, requests, context), self._publish(member.id, context))
+        finally:
+            if self._leases.get(member.id) is context:  # unless it has come back on a new stream already
+                del self._leases[member.id]
+                self._roster.remove(member.id)
+                self._changes.notify()
+                log.info("%s left", member.id)
+
+    async def _renew(self, member_id: str, requests: AsyncIterator[JoinRequest], context: Any) -> None:
+        while self._leases.get(member_id) is context:
+            try:
+                request = await asyncio.wait_for(anext(requests), LEASE_SECONDS)
+            except (StopAsyncIteration, TimeoutError):
+                return
+            if request.member.id == member_id and self._roster.update(request.member):
+                self._changes.notify()
+
+    async def _publish(self, member_id: str, context: Any) -> None:
+        sent = 0
+        while True:
+            if sent == self._roster.revision:
+                await self._changes.wait()
+            else:
+                sent = self._roster.revision
+                await context.write(self._roster.view(member_id))
+
+
+async def run(
+    stop: asyncio.Event, name: str, host: str, port: int, model: ModelConfig, layout: LayoutConfig, access: AccessConfig
+) -> None:
+    server, port = rpc.mesh_server(host, port, "the registry", access)
+    source = await asyncio.to_thread(ModelSource.pin, name)
+    spec = await asyncio.to_thread(source.spec)
+    spec.check_length(model.max_model_len)
+    tokenizer = model.tokenizer or ""
+    config = MeshConfig(
+        model=source.name,
+        revision=source.revision,
+        tokenizer=os.path.abspath(tokenizer) if os.path.isdir(tokenizer) else tokenizer,
+        served_model_name=model.served_model_name or name,
+        dtype=model.dtype,
+        load_format="dummy" if model.load_format == "dummy" else "safetensors",
+        max_model_len=model.max_model_len or 0,
+        attention=layout.attention,
+        ffn_replicas=layout.ffn_replicas,
+        ffn_ep=layout.ffn_ep,
+        ffn_tp=layout.ffn_tp,
+        ffn_pp=layout.ffn_pp,
+        colocated=layout.colocated,
+    )
+    me = Member(
+        id=new_id("registry"),
+        role="registry",
+        state="ready",
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        address=network.join_address(host, port),
+        joined=time.time(),
+    )
+    add_RegistryServicer_to_server(RegistryService(Roster(config, spec, me)), server)
+    await server.start()
+    log.info("listening on %s for a mesh that serves %s", me.address, name)
+    await stop.wait()

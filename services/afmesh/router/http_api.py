@@ -1,0 +1,159 @@
+"""The HTTP routes."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from afmesh.router import metrics
+from afmesh.router.frontend import Frontend
+from afmesh.router.generation import Job
+from afmesh.router.openai_requests import ChatRequest, CompletionRequest, OpenAiRequest
+from afmesh.router.openai_responses import Responder, error_body
+from afmesh.runtime import rpc
+from afmesh.runtime.errors import InvalidRequest, RequestError, TooLarge, Unauthorized
+from afmesh.runtime.lifecycle import first_of
+from afmesh.v1.registry_pb2 import Member
+
+MAX_BODY_BYTES = 16 << 20
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def _error_response(error: RequestError) -> Response:
+    status, body = error_body(error)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return JSONResponse(body, status, headers)
+
+
+class _GenerationResponse(Response):
+    """Generates while it is being sent, and stops as soon as the client hangs up, even before the first token."""
+
+    def __init__(self, frontend: Frontend, request: OpenAiRequest, jobs: list[Job]) -> None:
+        self.background = None
+        self._frontend = frontend
+        self._request = request
+        self._jobs = jobs
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def whole(responder: Responder) -> None:
+            await Response(to_json(await responder.whole()), media_type="application/json")(scope, receive, send)
+
+        async def stream(responder: Responder) -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            async for event in responder.events():
+                await send({"type": "http.response.body", "body": b"data: %b\n\n" % to_json(event), "more_body": True})
+            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+        try:
+            with self._frontend.generate(self._jobs, self._request.n) as generation:
+                responder = Responder(self._request, generation, self._frontend.model_name)
+                await first_of((stream if self._request.stream else whole)(responder), hang_up())
+        except RequestError as error:
+            await _error_response(error)(scope, receive, send)
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = TooLarge(f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidRequest("the request body was cut short") from None
+    return bytes(body)
+
+
+def _describe(member: Member) -> dict[str, Any]:
+    shown: dict[str, Any] = {name: getattr(member, name) for name in ("id", "role", "state", "host", "pid", "address")}
+    if member.role in ("attention", "ffn"):
+        shown["device"] = member.gpu or "cpu"
+        shown |= {"shard": member.shard} if member.role == "ffn" else {"microbatches": member.microbatches}
+    return shown
+
+
+def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
+    app = FastAPI(title="afmesh", openapi_url=None)
+    started = int(time.time())
+
+    async def authorize(request: Request) -> None:
+        header = request.headers.get("authorization", "").encode("latin-1")
+        if api_key and not rpc.is_bearer(header, api_key):
+            raise Unauthorized("the API key is missing or wrong", code="invalid_api_key")
+
+    guarded = APIRouter(dependencies=[Depends(authorize)])
+
+    async def generate(request: Request, kind: type[OpenAiRequest]) -> Response:
+        parsed = kind.parse(await _read_body(request))
+        frontend.check_model(parsed.model)
+        return _GenerationResponse(
+            frontend, parsed, await frontend.prepare(parsed.prompts(), parsed, kind.default_max_tokens)
+        )
+
+    @guarded.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await generate(request, ChatRequest)
+
+    @guarded.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generate(request, CompletionRequest)
+
+    def model_card() -> dict[str, Any]:
+        return {
+            "id": frontend.model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "afmesh",
+            "root": frontend.mesh.config.model,
+            "max_model_len": frontend.workers.max_model_len or None,
+        }
+
+    @guarded.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model_card()]}
+
+    @guarded.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        frontend.check_model(name)
+        return model_card()
+
+    @guarded.get("/mesh")
+    async def mesh() -> dict[str, Any]:
+        return {"members": [_describe(member) for member in frontend.mesh.view.members]}
+
+    @guarded.get("/metrics")
+    async def scrape() -> Response:
+        return Response(await metrics.scrape(frontend), media_type=metrics.CONTENT_TYPE)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if problem := frontend.problem():
+            return JSONResponse({"status": "unavailable", "reason": problem}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @app.exception_handler(RequestError)
+    async def on_request_error(_: Request, error: RequestError) -> Response:
+        return _error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def on_unknown_route(_: Request, error: HTTPException) -> Response:
+        return JSONResponse(error_body(InvalidRequest(error.detail))[1], error.status_code, error.headers)
+
+    app.include_router(guarded)
+    return app

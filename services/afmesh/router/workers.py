@@ -1,0 +1,162 @@
+"""The router's streams to the attention workers, and the choice among them."""
+
+import asyncio
+import itertools
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol
+
+import grpc
+
+from afmesh.membership.client import Membership
+from afmesh.membership.layout import Layout
+from afmesh.runtime import rpc
+from afmesh.runtime.lifecycle import Changes, first_of
+from afmesh.v1 import attention_pb2 as pb
+from afmesh.v1.attention_pb2_grpc import AttentionStub
+from afmesh.v1.registry_pb2 import Member
+
+log = logging.getLogger(__name__)
+
+_PREFIX_BLOCK = 32  # tokens
+_PREFIX_BLOCKS = 64  # of each prompt, and...
+_PREFIXES_KEPT = 16384  # ...for each worker
+_TOKENS_WORTH_A_REQUEST = 256  # a cached prefix of this length makes up for one more request of load
+_MAX_PREFERENCE = 4
+_SUBMITS_A_MESSAGE = 16
+_CONNECT_SECONDS = 3.0
+
+
+class Listener(Protocol):
+    def on_output(self, output: pb.Output) -> None: ...
+
+    def on_lost(self, blame: bool) -> None:
+        """Its worker is gone. `blame` is false if the worker left in good order."""
+
+
+def prefix_hashes(prompt: Sequence[int]) -> list[int]:
+    ends = range(_PREFIX_BLOCK, min(len(prompt), _PREFIX_BLOCK * _PREFIX_BLOCKS) + 1, _PREFIX_BLOCK)
+    blocks = (tuple(prompt[end - _PREFIX_BLOCK : end]) for end in ends)
+    return list(itertools.accumulate(blocks, lambda parent, block: hash((parent, block)), initial=0))[1:]
+
+
+class WorkerStream:
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.status: pb.Status | None = None
+        self.listeners: dict[int, Listener] = {}
+        self._ids = itertools.count(1)
+        self._others = 0  # requests of other routers
+        self._prefixes: OrderedDict[int, None] = OrderedDict()
+        self._submits: dict[int, pb.Submit] = {}
+        self._cancels: list[int] = []
+        self._pending = asyncio.Event()
+
+    def cost(self, prefixes: Sequence[int]) -> float:
+        """Its load in requests, less an allowance for the part of the prompt that it has probably cached."""
+        cached = _PREFIX_BLOCK * sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, prefixes))
+        return len(self.listeners) + self._others - min(cached / _TOKENS_WORTH_A_REQUEST, _MAX_PREFERENCE)
+
+    def submit(self, submit: pb.Submit, prefixes: Sequence[int], listener: Listener) -> int:
+        submit.id = next(self._ids)
+        self.listeners[submit.id], self._submits[submit.id] = listener, submit
+        self._pending.set()
+        for prefix in reversed(prefixes):
+            self._prefixes[prefix] = None
+            self._prefixes.move_to_end(prefix)
+        while len(self._prefixes) > _PREFIXES_KEPT:
+            self._prefixes.popitem(last=False)
+        return submit.id
+
+    def cancel(self, request_id: int) -> None:
+        if self.listeners.pop(request_id, None) and self._submits.pop(request_id, None) is None:
+            self._cancels.append(request_id)
+            self._pending.set()
+
+    async def write(self, call: "grpc.aio.StreamStreamCall[pb.Commands, pb.Report]") -> None:
+        while True:
+            await self._pending.wait()
+            ids = list(itertools.islice(self._submits, _SUBMITS_A_MESSAGE))
+            commands = pb.Commands(submit=[self._submits.pop(request_id) for request_id in ids], cancel=self._cancels)
+            self._cancels = []
+            if not self._submits:
+                self._pending.clear()
+            await call.write(commands)
+
+    def receive(self, report: pb.Report) -> None:
+        for output in report.outputs:
+            if listener := (self.listeners.pop if output.end else self.listeners.get)(output.id, None):
+                listener.on_output(output)
+        self.status, self._others = report.status, max(report.status.requests - len(self.listeners), 0)
+
+
+class Workers:
+    """The registry says where workers are. Only a stream's end says that one is gone."""
+
+    def __init__(self, mesh: Membership) -> None:
+        self._mesh = mesh
+        self._layout = Layout.of_mesh(mesh.spec, mesh.config)
+        self._streams: dict[str, WorkerStream] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.changes = Changes()  # in who can serve
+        self.max_model_len = 0  # zero until a worker has been ready
+
+    async def run(self) -> None:
+        while True:
+            for member in self._mesh.members("attention", "ready", "draining"):
+                if member.id in self._streams:
+                    self._streams[member.id].member = member
+                elif member.state == "ready":
+                    self._streams[member.id] = WorkerStream(member)
+                    task = asyncio.create_task(self._follow(self._streams[member.id]))
+                    self._tasks.add(task)
+                    task.add_done_callback(self._tasks.discard)
+            self.changes.notify()
+            await self._mesh.changes.wait(1.0)
+
+    async def _follow(self, stream: WorkerStream) -> None:
+        reason = "it closed the stream"
+
+        async def read(call: "grpc.aio.StreamStreamCall[pb.Commands, pb.Report]") -> None:
+            async for report in call:
+                before = stream.status
+                stream.receive(report)
+                if before is None or before.blocked != report.status.blocked:
+                    self.max_model_len = min(s.status.max_model_len for s in self._streams.values() if s.status)
+                    self.changes.notify()
+
+        try:
+            async with rpc.mesh_channel(stream.member.address) as channel:
+                call = AttentionStub(channel).Serve(metadata=rpc.mesh_metadata(self._mesh.access))
+                await asyncio.wait_for(call.wait_for_connection(), _CONNECT_SECONDS)
+                await first_of(read(call), stream.write(call))
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError) as error:
+            reason = str(error.details()) if isinstance(error, grpc.aio.AioRpcError) else "it does not answer"
+        finally:
+            del self._streams[stream.member.id]
+            orderly = stream.member.state == "draining"
+            if not orderly:
+                log.warning("lost %s, with %d requests: %s", stream.member.id, len(stream.listeners), reason)
+            listeners, stream.listeners = list(stream.listeners.values()), {}
+            for listener in listeners:
+                listener.on_lost(blame=not orderly)
+            self.changes.notify()
+
+    def choose(self, prefixes: Sequence[int]) -> WorkerStream | None:
+        return min(self._serving(), key=lambda stream: stream.cost(prefixes), default=None)
+
+    def _serving(self) -> list[WorkerStream]:
+        return [s for s in self._streams.values() if s.status and not s.status.blocked and s.member.state == "ready"]
+
+    def missing(self) -> str:
+        """What the mesh lacks before a request can succeed; empty if nothing."""
+        if self._serving():
+            return ""
+        if blocked := [stream.status.blocked for stream in self._streams.values() if stream.status]:
+            return max(blocked, key=len) or "an attention worker"
+        held = {member.shard for member in self._mesh.members("ffn", "ready")}
+        absent = [str(shard) for shard in self._layout.shards if shard.index not in held]
+        if absent and not self._mesh.config.colocated:
+            return f"an attention worker, and an FFN worker for {', '.join(absent)}"
+        return "an attention worker"
