@@ -36,13 +36,14 @@ class ConfigReader:
         name, value = self._take(names)
         if value is None:
             return default
-        kind = type(default)
+        kind: Any = type(default)
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf):
             wanted = {int: "a positive integer", float: "a positive number", bool: "true or false", str: "a string"}
             raise StartupError(f"config.json: {name} must be {wanted[kind]}, not {value!r}")
-        return kind(value)
+        checked: T = value
+        return checked
 
     def size(self, names: str) -> int:
         if not (value := self.get(names, 0)):

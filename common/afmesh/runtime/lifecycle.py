@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import faulthandler
 import logging
 import os
 import signal
@@ -29,6 +30,8 @@ def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, N
     """Runs `main(stop)` on uvloop and exits. SIGTERM or SIGINT sets `stop`; a second one ends the process."""
     _configure_logging(role)
     _follow_parent()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # prints where every thread is
 
     async def run() -> NoReturn:
         stop = asyncio.Event()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import grpc
 import torch
 
 from afmesh.kernels.choice import choose_kernels
@@ -38,6 +39,10 @@ class _Monitor(MonitorServicer):
 
 
 class Worker:
+    server: grpc.aio.Server
+    dtype: str
+    _net_devices: str
+
     def __init__(self, mesh: Membership, config: WorkerConfig) -> None:
         self.mesh = mesh
         self.config = config

@@ -1,8 +1,11 @@
 """The few CUDA driver calls that torch does not offer."""
 
+import ctypes
 from typing import Any
 
 from cuda.bindings import driver
+
+_HANDLE_BYTES = 64
 
 
 class CudaError(RuntimeError):
@@ -26,13 +29,14 @@ def free(address: int) -> None:
 
 
 def export(address: int) -> bytes:
-    return bytes(_checked(driver.cuIpcGetMemHandle(address)).reserved)
+    handle = _checked(driver.cuIpcGetMemHandle(address))
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
 
 def attach(handle: bytes) -> tuple[int, int]:
     """Maps another process's allocation; returns its address and size."""
     parsed = driver.CUipcMemHandle()
-    parsed.reserved = handle
+    ctypes.memmove(parsed.getPtr(), handle.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
     address = _checked(driver.cuIpcOpenMemHandle(parsed, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
     return int(address), int(_checked(driver.cuMemGetAddressRange(address)))
 

@@ -37,6 +37,11 @@ def _address_of(memory: mmap.mmap) -> int:
 class Mailbox:
     """Each link has its own and none is ever reused, so a peer that was given up can corrupt nothing."""
 
+    frame_address: int  # as this worker's kernels see it
+    _fd: int
+    _memory: Tensor
+    _host: mmap.mmap
+
     def __init__(self, row: RowFormat, capacity: int, device: torch.device) -> None:
         self.row = row
         self.capacity = capacity

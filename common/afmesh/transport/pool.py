@@ -46,7 +46,7 @@ class FfnPool:
         self.sidecar = sidecar
         self._thread = thread
         self._capacity = capacity
-        self.on_change: Callable[[], object] = lambda: None  # called when `missing` may have changed
+        self.watchers: list[Changes] = []  # told when `missing` may have changed
 
         # The event loop's.
         self._peers: dict[tuple[int, int], tuple[str, str]] = {}  # (lane, shard): the peer's id, and the transport
@@ -71,6 +71,10 @@ class FfnPool:
         lanes = range(len(self.routes))
         absent = [s for s in self._layout.shards if any((lane, s.index) not in self._peers for lane in lanes)]
         return f"an FFN worker for {', '.join(map(str, absent))}" if absent else ""
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher.notify()
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -118,7 +122,7 @@ class FfnPool:
                 await self._thread.call(lambda: self._serve(lane, shard, link), self.chores.append)
                 log.info("microbatch %d reaches %s on %s by %s", lane, shard, peer.id, link.transport)
                 self._peers[lane, shard.index] = peer.id, link.transport
-                self.on_change()
+                self._tell_watchers()
                 await first_of(ended, self._watch(link, changed), self._move(lane, shard, peer, end))
                 return
             except (_LinkFailed, grpc.aio.AioRpcError, ucx.UcxError) as error:
@@ -129,7 +133,7 @@ class FfnPool:
                 self.failovers += (lane, shard.index) in self._peers
             finally:
                 self._peers.pop((lane, shard.index), None)
-                self.on_change()
+                self._tell_watchers()
         await self._thread.call(lambda: end() if link in self._links else None, self.chores.append)
 
     async def _open(

@@ -115,7 +115,7 @@ class AttentionService(AttentionServicer):
             if (owner := self._owners.get(request)) is None:  # cancelled meanwhile
                 continue
             router, request_id = owner
-            output = pb.Output(id=request_id, token=token, end=_ENDS[ending], cached_tokens=request.cached)
+            output = pb.Output(id=request_id, token=token, end=_ENDS[ending], cached_tokens=request.cached or 0)
             if ending == "failed":
                 output.error = f"an FFN worker failed {MAX_ATTEMPTS} times in a row during one step of this request"
             self._send(router, output)

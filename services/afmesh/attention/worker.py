@@ -147,7 +147,7 @@ class AttentionWorker:
         self._engine.on_warm = lambda: worker.thread.to_loop(warm.set)
         worker.thread.drive(self._engine.turn)
         if (pool := self._pool) is not None:
-            pool.on_change = lambda: (self._service.changes.notify(), self._mesh.changes.notify())
+            pool.watchers += [self._service.changes, self._mesh.changes]
             self._tasks.append(asyncio.ensure_future(pool.run()))
             await first_of(worker.wait_for(pool.missing), self.failure())
         start = time.monotonic()

@@ -19,7 +19,9 @@ def option(name: str, help: str, **more: Any) -> Any:
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces each parameter whose type is a dataclass by one flag for each of its fields."""
     parameters = inspect.signature(command).parameters
-    groups = {name: item.annotation for name, item in parameters.items() if is_dataclass(item.annotation)}
+    groups: dict[str, Any] = {
+        name: item.annotation for name, item in parameters.items() if is_dataclass(item.annotation)
+    }
     flat = [item.replace(kind=item.KEYWORD_ONLY) for name, item in parameters.items() if name not in groups]
     for group in groups.values():
         for setting in fields(group):
@@ -28,7 +30,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
                 f"--{name}/--no-{name}" if setting.default is True else f"--{name}",
                 help=setting.metadata["help"],
                 envvar=variable(setting.name),
-                rich_help_panel=inspect.getdoc(group).partition(".")[0],  # type: ignore[union-attr]
+                rich_help_panel=group.__doc__.partition(".")[0],
                 **setting.metadata["limits"],
             )
             kind = inspect.Parameter.KEYWORD_ONLY

@@ -89,7 +89,9 @@ class FfnEngine:
             if not link.poll():
                 return
             if self._ahead and peer is self._batch[0]:
-                if link.bell != self._ahead:
+                if link.flag_address and self._executor.done():
+                    link.bell = self._ahead  # served already, and this may be the frame after it: look again
+                elif link.bell != self._ahead:
                     raise frames.FrameError("a frame is not the one that its sender promised")
                 self._ahead, self._started = 0, now
         except (frames.FrameError, ucx.UcxError) as error:

@@ -95,9 +95,8 @@ class Launcher:
         sides = [("attention", layout.attention, attention_gpus), ("ffn", layout.ffn_workers, ffn_gpus)]
         on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, sum(count for _, count, gpus in sides if gpus))
         microbatches = config.engine.microbatches or 1
-        threads = cpu_threads(
-            hardware.usable_cores(), *(0 if gpus else count for _, count, gpus in sides), microbatches
-        )
+        attention_on_cpu, ffn_on_cpu = (0 if gpus else count for _, count, gpus in sides)
+        threads = cpu_threads(hardware.usable_cores(), attention_on_cpu, ffn_on_cpu, microbatches)
         for (role, count, gpus), own_threads in zip(sides, threads, strict=True):
             variables = settings.to_environment(config.worker, config.engine)
             if gpus:

@@ -52,8 +52,8 @@ class Frontend:
     def _read_generation_config(self, source: ModelSource) -> tuple[list[int], SamplingParams]:
         given = source.read_json("generation_config.json")
         listed = [given.get("eos_token_id"), source.read_json("config.json").get("eos_token_id")]
-        eos = {token for item in listed for token in (item if isinstance(item, list) else [item])}
-        eos = {token for token in eos | {self.tokenizer.eos_token_id} if type(token) is int and token >= 0}
+        named = [token for item in listed for token in (item if isinstance(item, list) else [item])]
+        eos = {token for token in (*named, self.tokenizer.eos_token_id) if type(token) is int and token >= 0}
         defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
         if defaults:
             log.info("sampling defaults from generation_config.json: %s", defaults)

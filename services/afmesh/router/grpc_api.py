@@ -38,7 +38,7 @@ def _prompts(request: pb.GenerateRequest) -> list[Prompt]:
 
 
 def _params(given: pb.SamplingParams) -> SamplingParams:
-    return SamplingParams(**{field.name: list(x) if field.is_repeated else x for field, x in given.ListFields()})
+    return SamplingParams.model_validate({f.name: list(x) if f.is_repeated else x for f, x in given.ListFields()})
 
 
 class InferenceService(InferenceServicer):
@@ -72,7 +72,7 @@ class InferenceService(InferenceServicer):
 
 async def serve_grpc(server: grpc.aio.Server, frontend: Frontend) -> None:
     """Starts the server, and keeps its health status true."""
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     add_InferenceServicer_to_server(InferenceService(frontend), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

@@ -19,7 +19,7 @@ def _list_pairs(
 ) -> None:  # fmt: skip
     """One program for each expert. A pair is token * TOP_K + choice."""
     expert = tl.program_id(0)
-    count = 0
+    count = tl.zeros((), tl.int32)
     for begin in range(0, tokens * TOP_K, BLOCK):
         pair = begin + tl.arange(0, BLOCK)
         mine = tl.load(experts + pair, pair < tokens * TOP_K, -1) == expert

@@ -94,7 +94,7 @@ def _combine(
     for shard in tl.static_range(SHARDS):
         row = tl.load(rows + shard * tokens + token).to(tl.int64)
         reply = _typed(tl.load(replies + shard), out) + row * WIDTH
-        total += tl.load(reply + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+        total += tl.load(reply + column, column < tl.where(row >= 0, 1, 0) * WIDTH, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
@@ -140,16 +140,16 @@ def _gather(
     holds = (row >= 0) & (row < rows)
     address = tl.sum(tl.where(holds, frames + row * ROW_BYTES, 0))
     target = tl.sum(tl.where(holds, replies + row * WIDTH * (hidden.dtype.element_ty.primitive_bitwidth // 8), 0))
-    real = address != 0
+    real = tl.where(address != 0, 1, 0)
 
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(_typed(address, hidden) + column, real & (column < WIDTH), 0.0)
+    values = tl.load(_typed(address, hidden) + column, column < real * WIDTH, 0.0)
     tl.store(hidden + token * WIDTH + column, values, column < WIDTH)
     if tl.program_id(1) == 0:
         choice = tl.arange(0, BLOCK_K)
         inside = choice < TOP_K
-        chosen = tl.load(_typed(address + EXPERTS_AT, experts) + choice, real & inside, -1)
-        pair_weights = tl.load(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, real & inside, 0.0)
+        chosen = tl.load(_typed(address + EXPERTS_AT, experts) + choice, choice < real * TOP_K, -1)
+        pair_weights = tl.load(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, choice < real * TOP_K, 0.0)
         local = tl.where((chosen >= first) & (chosen < stop), chosen - first, -1)
         tl.store(experts + token * TOP_K + choice, local, inside)
         tl.store(weights + token * TOP_K + choice, pair_weights, inside)
@@ -177,7 +177,7 @@ def _scatter(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target = tl.load(targets + token)
     total = add_choices(parts, experts, token, column, CHOICES, TOP_K, WIDTH)
-    tl.store(_typed(target, parts) + column, total, (target != 0) & (column < WIDTH))
+    tl.store(_typed(target, parts) + column, total, column < tl.where(target != 0, 1, 0) * WIDTH)
 
 
 def scatter(parts: Tensor, experts: Tensor, targets: Tensor) -> None:

@@ -40,7 +40,7 @@ def _rotate_and_store(
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HALF, high, inside & (head < HEADS))
     target = cache + (head - HEADS).to(tl.int64) * head_stride + slot * 2 * HALF + column
-    cached = inside & (head >= HEADS) & (slot >= 0)
+    cached = inside & (tl.where(head >= HEADS, slot, -1) >= 0)
     tl.store(target, low, cached)
     tl.store(target + HALF, high, cached)
 

@@ -1,11 +1,9 @@
-"""Tile sizes, chosen by shape. They were tuned on an H100 with benchmarks/kernels.py, so nothing is tuned at start."""
+"""Tile sizes by shape, as tests/benchmarks/tune.py found them on an H100. Nothing is tuned at start-up."""
 
 import functools
 from typing import NamedTuple
 
 import torch
-
-_LARGE_SHARED_MEMORY = 200_000  # bytes a block, as on Hopper and later data-centre GPUs
 
 
 class Tile(NamedTuple):
@@ -18,9 +16,8 @@ class Tile(NamedTuple):
 
 @functools.cache
 def _roomy(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY)
+    """Whether a block gets over 200 KB of shared memory, as on Hopper and data-centre Blackwell."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 @functools.cache
@@ -50,4 +47,4 @@ def attention_tile(decode: bool, like: torch.Tensor) -> Tile:
     wide = like.element_size() * like.shape[-1] > 256
     if wide or not _roomy(like.device):
         return Tile(16, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
-    return Tile(16, 64, 2, 4, 4) if decode else Tile(128, 64, 0, 8, 3)
+    return Tile(16, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)

@@ -1,0 +1,1 @@
+"""Measurements. From the tests folder, run one as `python -m benchmarks.NAME`."""

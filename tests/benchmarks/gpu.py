@@ -1,0 +1,131 @@
+"""Serving figures on one GPU, through HTTP, for Qwen3-30B-A3B's shape in bfloat16 on dummy weights.
+
+python -m benchmarks.gpu [--tokenizer NAME] [split] [colocated] [ucx] [merging] [cpu-experts]
+"""
+
+import argparse
+import asyncio
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from afmesh.bench.config import BenchConfig
+from afmesh.bench.load import run_load
+from afmesh.bench.report import summarize
+from benchmarks.shapes import SPEC, decode_bytes, shape_folder
+from support.mesh import serve, wait_until
+
+CONTEXT = 1024
+
+
+def bench(client, **settings):
+    report = summarize(asyncio.run(run_load(BenchConfig(client.url, timeout=30, **settings))))
+    assert not report["errors"], report["errors"]
+    return report
+
+
+def decode(client, streams, output=256):
+    """Figures for the time in which all streams decode, with the FFN's counters read inside it."""
+    start = client.metrics()["attention_tokens_total"]
+    prompt = CONTEXT - output // 2
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(bench, client, max_concurrency=streams, input_len=prompt, output_len=output)
+
+        def counters_at(generated):
+            def reached():
+                time.sleep(0.1)
+                now = client.metrics()
+                return (
+                    running.done() or now["attention_tokens_total"] - start > streams * (prompt + generated)
+                ) and now
+
+            return wait_until(reached, "the streams to advance", 120)
+
+        before, after = counters_at(output // 4), counters_at(output // 2)
+        steady = running.result()["steady_decode"]
+    batches = max(after["ffn_batches_total"] - before["ffn_batches_total"], 1)
+    touched, frames = (after[name] - before[name] for name in ("ffn_experts_touched_total", "ffn_frames_total"))
+    return steady | {"experts": touched / batches, "frames": frames / batches}
+
+
+def row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def decode_row(name, client, streams, bandwidth):
+    got = decode(client, streams)
+    floor = decode_bytes(streams, got["mean_context"], got["experts"]) / bandwidth * 1000
+    row(
+        f"{name}: decode, {streams} streams",
+        f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
+        f"floor {floor:.2f} ms; {got['experts']:.1f} experts a layer; context {got['mean_context']:.0f}",
+    )
+
+
+def standard(name, client, bandwidth):
+    bench(client, max_concurrency=8, input_len=700, output_len=8)
+    for streams in (64, 1):
+        decode_row(name, client, streams, bandwidth)
+    prefill = max(
+        bench(client, max_concurrency=8, input_len=2048, output_len=1)["input_tokens_per_s"] for _ in range(2)
+    )
+    row(f"{name}: prefill, 8 prompts of 2,048", f"{prefill:,.0f} tokens/s", "")
+
+
+def interference(client):
+    """The streams' latency, while prompts keep coming."""
+    with ThreadPoolExecutor() as pool:
+        start = client.metrics()["attention_tokens_total"]
+        config = BenchConfig(client.url, max_concurrency=64, input_len=CONTEXT - 128, output_len=256)
+        streams = pool.submit(lambda: asyncio.run(run_load(config)))
+        wait_until(lambda: client.metrics()["attention_tokens_total"] - start > 64 * (config.input_len + 20), "prefill")
+        began = time.perf_counter()
+        prompts = bench(client, num_prompts=12, request_rate=2, input_len=2048, output_len=1)
+        ended = time.perf_counter()
+    for stream in streams.result():
+        stream.arrivals = [arrival for arrival in stream.arrivals if began <= arrival[0] <= ended]
+    gaps = summarize(streams.result())["itl_ms"]
+    row(
+        "split: 64 streams and two 2,048-token prompts a second",
+        f"between tokens: p50 {gaps['p50']:.1f} ms, p99 {gaps['p99']:.1f} ms",
+        f"the prompts' first token: p50 {prompts['ttft_ms']['p50']:.0f} ms",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging"])
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = parser.parse_args()
+    # In a process of its own, so that this one holds no GPU memory.
+    bandwidth = float(subprocess.check_output([sys.executable, "-m", "benchmarks.timing"]))
+    print(f"Copy bandwidth: {bandwidth / 1e12:.2f} TB/s\n\n| Work | Measured | Notes |\n|---|---|---|")
+
+    def mesh(*flags, layers=SPEC.layers):
+        dummy = ("--load-format", "dummy", "--tokenizer", arguments.tokenizer)
+        return serve(shape_folder(layers), *dummy, *flags, device="cuda")
+
+    for part in arguments.parts:
+        if part in ("split", "colocated", "ucx"):
+            with mesh(*{"split": (), "colocated": ("--colocated",), "ucx": ("--transport", "ucx")}[part]) as client:
+                standard(part, client, bandwidth)
+                if part == "split":
+                    interference(client)
+                print(client.process.log, file=sys.stderr)
+        elif part == "merging":
+            for workers in (1, 4):
+                with mesh("--attention", workers, layers=24) as client:
+                    bench(client, max_concurrency=8, input_len=700, output_len=8)
+                    got = decode(client, 64)
+                row(
+                    f"24 layers: 64 streams on {workers} attention workers",
+                    f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
+                    f"{got['frames']:.2f} frames a batch",
+                )
+        else:
+            parser.error(f"there is no part {part}")
+
+
+if __name__ == "__main__":
+    main()

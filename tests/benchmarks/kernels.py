@@ -1,0 +1,96 @@
+"""The expert and attention kernels against memory bandwidth and torch's grouped product."""
+
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+
+from afmesh.kernels.triton.kernels import TritonKernels
+from afmesh.kernels.types import PAGE, PagedBatch, Routed
+from benchmarks.shapes import EXPERT_BYTES, SPEC
+from benchmarks.timing import copy_bandwidth, microseconds
+
+KERNELS = TritonKernels()
+randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+arange = partial(torch.arange, device="cuda", dtype=torch.int32)
+
+
+@cache
+def expert_weights():
+    hidden, width = SPEC.hidden_size, SPEC.expert_width
+    return [
+        (randn(SPEC.experts, 2 * width, hidden) * hidden**-0.5, randn(SPEC.experts, hidden, width) * width**-0.5)
+        for _ in range(4)
+    ]
+
+
+@cache
+def routed_tokens(tokens):
+    weights, experts = torch.rand(tokens, SPEC.experts, device="cuda").topk(SPEC.top_k)
+    return Routed(randn(tokens, SPEC.hidden_size), experts.int(), weights)
+
+
+def time_experts(tokens):
+    """The whole layer: sorting the tokens, both products, and the weighted sum."""
+    routed, load = routed_tokens(tokens), torch.zeros(2, SPEC.experts, dtype=torch.int64, device="cuda")
+
+    def layer(gate_up, down):
+        KERNELS.sum_choices(KERNELS.experts(routed, gate_up, down, load), routed.experts)
+
+    return microseconds(*(partial(layer, *weights) for weights in expert_weights()))
+
+
+def time_grouped_mm(tokens):
+    """Only the two products and SwiGLU, on tokens that are sorted already."""
+    chosen = routed_tokens(tokens).experts.flatten()
+    ends = chosen.bincount(minlength=SPEC.experts).cumsum(0).int()
+    x = randn(len(chosen), SPEC.hidden_size)
+
+    def layer(gate_up, down):
+        gate, up = torch._grouped_mm(x, gate_up.mT, offs=ends).chunk(2, -1)
+        torch._grouped_mm(F.silu(gate) * up, down.mT, offs=ends)
+
+    return microseconds(*(partial(layer, *weights) for weights in expert_weights()))
+
+
+@cache
+def attention_inputs(sequences, context, new):
+    pages = sequences * context // PAGE
+    batch = PagedBatch(
+        count=arange(1),
+        positions=arange(1),
+        slots=arange(1),
+        starts=arange(sequences + 1) * new,
+        lengths=arange(sequences) * 0 + context,
+        page_starts=arange(sequences) * (context // PAGE),
+        pages=torch.randperm(pages, device="cuda").int(),
+        decodes=sequences if new == 1 else 0,
+        longest_chunk=new,
+    )
+    caches = [randn(2, SPEC.kv_heads, pages * PAGE, SPEC.head_dim) for _ in range(4 if sequences > 8 else 32)]
+    return randn(sequences * new, SPEC.heads, SPEC.head_dim), caches, batch
+
+
+def time_attention(sequences, context, new=1):
+    q, caches, batch = attention_inputs(sequences, context, new)
+    return microseconds(*(partial(KERNELS.attend, q, kv, batch, SPEC.attention_scale) for kv in caches))
+
+
+def main():
+    bandwidth = copy_bandwidth()
+    print(f"{torch.cuda.get_device_name()}, copy bandwidth {bandwidth / 1e12:.2f} TB/s\n")
+    print("| Expert layer, tokens | afmesh, us | `torch._grouped_mm`, us | Share of bandwidth |\n|---|---|---|---|")
+    for tokens in (1, 16, 64, 128, 256, 512, 1024, 2048, 4096):
+        ours, read = time_experts(tokens), len(routed_tokens(tokens).experts.unique()) * EXPERT_BYTES
+        print(f"| {tokens} | {ours:.0f} | {time_grouped_mm(tokens):.0f} | {read / bandwidth / ours * 1e6:.0%} |")
+    print("\n| Decode attention, sequences x context | us | Share of bandwidth |\n|---|---|---|")
+    for sequences, context in ((1, 1024), (16, 1024), (64, 1024), (64, 4096)):
+        ours, read = (
+            time_attention(sequences, context),
+            2 * sequences * context * SPEC.kv_values_per_token / SPEC.layers,
+        )
+        print(f"| {sequences} x {context} | {ours:.0f} | {read / bandwidth / ours * 1e6:.0%} |")
+
+
+if __name__ == "__main__":
+    main()

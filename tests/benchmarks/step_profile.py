@@ -1,0 +1,63 @@
+"""Where a colocated step's GPU time goes, kernel by kernel."""
+
+from collections import Counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from afmesh.attention.colocated import LocalRoute
+from afmesh.attention.pages import PagePool
+from afmesh.attention.runner import Runner
+from afmesh.attention.scheduler import Request, Scheduler
+from afmesh.kernels.choice import choose_kernels
+from afmesh.membership.layout import Layout
+from afmesh.models.decoder import Decoder, KvCache
+from afmesh.models.ffn import FfnShard
+from afmesh.models.weights import DummyWeights
+from afmesh.transport.frames import RowFormat
+from benchmarks.shapes import SPEC
+
+PAGES, BUDGET = 5000, 2048
+
+
+def main():
+    device = torch.device("cuda", 0)
+    weights, kernels = DummyWeights(torch.bfloat16, device), choose_kernels(device, torch.bfloat16)
+    decoder, shard = Decoder(SPEC, weights, kernels), FfnShard(SPEC, Layout.of(SPEC).shards[0], weights, kernels)
+    runner = Runner(decoder, KvCache.allocate(SPEC, PAGES, 4096, decoder.embeddings), BUDGET, 256, graphs=True)
+    route = LocalRoute(shard, RowFormat.of(SPEC, "bfloat16"), BUDGET)
+    torch.cuda.synchronize()
+    runner.activate()
+
+    def step(scheduler, eager=False):
+        plan = scheduler.plan(0)
+        launch = runner.launch(plan, route, 0 if eager else runner.graph_size(plan))
+        try:
+            while True:
+                next(launch)
+        except StopIteration as done:
+            torch.cuda.synchronize()
+            scheduler.apply(plan, done.value.sampled.tolist())
+
+    for label, streams, length in (("decode 1", 1, 1024), ("decode 64", 64, 1024), ("prefill 2048", 8, 2048)):
+        scheduler = Scheduler(PagePool(PAGES), 1, 256, BUDGET, prefix_caching=False)
+        scheduler.add(*(Request(torch.randint(30000, (length,)).tolist(), length + 100) for _ in range(streams)))
+        step(scheduler)
+        while label.startswith("decode") and any(r.unplanned > 1 for r in (*scheduler.waiting, *scheduler.running)):
+            step(scheduler)
+        step(scheduler, eager=True)
+        step(scheduler)
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            step(scheduler)
+        kernels_run = [event for event in trace.events() if event.device_type.name == "CUDA"]
+        times, counts = Counter(), Counter(event.name[:60] for event in kernels_run)
+        for event in kernels_run:
+            times[event.name[:60]] += event.device_time
+        span = max(e.time_range.end for e in kernels_run) - min(e.time_range.start for e in kernels_run)
+        print(f"\n{label}: {span / 1000:.2f} ms, of which {times.total() / 1000:.2f} in kernels")
+        for name, total in times.most_common(14):
+            print(f"  {total / 1000:6.2f} ms  {counts[name]:4} x {total / counts[name]:6.1f} us  {name}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import functools
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+torch.set_num_threads(2)
+
+from support import checkpoints
+from support.mesh import serve
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a family's small random checkpoint."""
+    return functools.cache(lambda family: checkpoints.save_checkpoint(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    return checkpoint("qwen")
+
+
+@pytest.fixture(scope="session")
+def mesh(model):
+    """One attention and one FFN worker, for tests that leave the mesh as they found it."""
+    with serve(model, "--served-model-name", "tiny", "--max-num-batched-tokens", 64) as client:
+        yield client

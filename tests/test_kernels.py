@@ -1,0 +1,240 @@
+"""Every Triton kernel against its torch twin: on the GPU if there is one, and in Triton's interpreter otherwise."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from afmesh.kernels.reference import Kernels
+from afmesh.kernels.triton import frames
+from afmesh.kernels.triton.kernels import TritonKernels
+from afmesh.kernels.types import PAGE, PagedBatch, Routed, Sampling
+from afmesh.transport.frames import ANSWERED, DOORBELL, RowFormat, doorbell
+from afmesh.transport.mailbox import Mailbox
+from afmesh.transport.route import routed_buffers
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+REFERENCE, TRITON = Kernels(), TritonKernels()
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def randn(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_close(actual, expected):
+    """By relative error, against the reference in float32."""
+    error = (actual.float() - expected).norm() / expected.norm()
+    assert error < (2e-5 if actual.dtype == torch.float32 else 1e-2)
+
+
+def paged_batch(sequences, padding=0):
+    """For (context, new tokens) pairs, with pages in random order. Also returns the number of slots."""
+    page_counts = [-(-length // PAGE) for length, _ in sequences]
+    pages = torch.randperm(sum(page_counts) + 2).tolist()
+    page_starts = [0, *accumulate(page_counts)][:-1]
+    positions, slots = [], []
+    for (length, new), first in zip(sequences, page_starts, strict=True):
+        positions += range(length - new, length)
+        slots += [pages[first + at // PAGE] * PAGE + at % PAGE for at in range(length - new, length)]
+    batch = PagedBatch(
+        count=ints([len(slots)]),
+        positions=ints(positions + [0] * padding),
+        slots=ints(slots + [-1] * padding),
+        starts=ints([0, *accumulate(new for _, new in sequences)] + [len(slots)] * padding),
+        lengths=ints([length for length, _ in sequences] + [0] * padding),
+        page_starts=ints(page_starts + [0] * padding),
+        pages=ints(pages),
+        decodes=sum(new == 1 for _, new in sequences) + padding,
+        longest_chunk=max(new for _, new in sequences),
+    )
+    return batch, len(pages) * PAGE
+
+
+@pytest.mark.parametrize("width", [96, 2048])
+def test_add_norm(dtype, width):
+    x, residual, weight = randn(5, width, dtype=dtype), randn(5, width, dtype=dtype), randn(width, dtype=dtype)
+    expected_residual = residual.float().clone()
+    expected = REFERENCE.add_norm(x.float(), 0.3, expected_residual, weight.float(), 1e-5, randn(5, width))
+    strided = randn(5, width + 32, dtype=dtype)[:, :width]
+    assert_close(TRITON.add_norm(x, 0.3, residual, weight, 1e-5, strided), expected)
+    assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 4, 128, True)])
+def test_rotate_and_store(dtype, heads, kv_heads, dim, normed):
+    batch, slots = paged_batch([(40, 1), (17, 1), (1, 1)], padding=1)
+    qkv, angles = randn(4, heads + 2 * kv_heads, dim, dtype=dtype), randn(64, dim)
+    norms = randn(2, dim, dtype=dtype) if normed else None
+    cache = torch.zeros(2, kv_heads, slots, dim, dtype=dtype, device=DEVICE)
+    expected_cache = cache.float().clone()
+    expected = REFERENCE.rotate_and_store(
+        qkv.float().clone(), norms.float() if normed else None, 1e-6, angles, expected_cache, batch
+    )
+    assert_close(TRITON.rotate_and_store(qkv, norms, 1e-6, angles, cache, batch), expected)
+    assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "sequences", "padding"),
+    [
+        (6, 2, 24, [(70, 1), (1, 1), (16, 1)], 1),
+        (6, 2, 24, [(33, 1), (50, 20), (5, 5)], 0),
+        (2, 2, 16, [(130, 1)], 0),
+        (4, 1, 16, [(3 + index, 1) for index in range(17)], 0),
+        pytest.param(32, 4, 128, [(1 + 61 * index, 1) for index in range(70)], 10, marks=gpu),
+        pytest.param(32, 4, 128, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 0, marks=gpu),
+        pytest.param(9, 3, 64, [(900, 1), (600, 300)], 0, marks=gpu),
+    ],
+)
+def test_attend(dtype, heads, kv_heads, dim, sequences, padding):
+    batch, slots = paged_batch(sequences, padding)
+    q = randn(len(batch.slots), heads + 2, dim, dtype=dtype)[:, :heads]
+    cache = randn(2, kv_heads, slots, dim, dtype=dtype)
+    for (length, _), first in zip(sequences, batch.page_starts.tolist(), strict=False):
+        last_page = int(batch.pages[first + (length - 1) // PAGE])
+        cache[:, :, last_page * PAGE + (length - 1) % PAGE + 1 : (last_page + 1) * PAGE] = torch.nan  # never written
+    count = int(batch.count)
+    expected = REFERENCE.attend(q.float().contiguous(), cache.float(), batch, 0.2)
+    assert_close(TRITON.attend(q, cache, batch, 0.2)[:count], expected[:count])
+
+
+@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(7, 3, False), (128, 8, True)])
+def test_gate(dtype, experts, top_k, renormalize):
+    logits = torch.stack([torch.randperm(experts, device=DEVICE) / 16 for _ in range(6)]).to(dtype)  # no ties
+    actual, expected = (routed_buffers(RowFormat(16, top_k, "float32"), 6, DEVICE) for _ in range(2))
+    REFERENCE.gate(logits, ints([4]), renormalize, expected)
+    TRITON.gate(logits, ints([4]), renormalize, actual)
+    assert actual.experts.tolist() == expected.experts.tolist()
+    assert_close(actual.weights, expected.weights)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gate_chooses_distinct_experts_even_for_nan():
+    routed = routed_buffers(RowFormat(16, 3, "float32"), 1, DEVICE)
+    TRITON.gate(torch.full((1, 7), torch.nan, device=DEVICE), ints([1]), True, routed)
+    assert len(set(routed.experts[0].tolist()) & set(range(7))) == 3
+
+
+def random_routed(tokens, hidden, experts, top_k, dtype):
+    chosen = torch.rand(tokens, experts, device=DEVICE).topk(top_k).indices.int()
+    return Routed(randn(tokens, hidden, dtype=dtype), chosen, torch.rand(tokens, top_k, device=DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "experts", "top_k"),
+    [(1, 96, 80, 7, 2), (37, 96, 80, 3, 2), (9, 64, 24, 8, 3)]
+    + [pytest.param(tokens, 2048, 768, 128, 8, marks=gpu) for tokens in (1, 64, 256, 600, 2100)],
+)
+def test_experts(dtype, tokens, hidden, width, experts, top_k):
+    routed = random_routed(tokens, hidden, experts, top_k, dtype)
+    routed.experts[1::4, 0] = -1
+    gate_up = randn(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
+    down = randn(experts, hidden, width, dtype=dtype, scale=width**-0.5)
+    load, expected_load = torch.zeros(2, 2, experts, dtype=torch.int64, device=DEVICE).unbind()
+    parts = REFERENCE.experts(
+        routed._replace(hidden=routed.hidden.float()), gate_up.float(), down.float(), expected_load
+    )
+    actual = TRITON.sum_choices(TRITON.experts(routed, gate_up, down, load), routed.experts)
+    assert_close(actual, REFERENCE.sum_choices(parts, routed.experts))
+    assert load.tolist() == expected_load.tolist()
+
+
+def test_swiglu(dtype):
+    x = randn(3, 2 * 1100, dtype=dtype)
+    assert_close(TRITON.swiglu(x), REFERENCE.swiglu(x.float()))
+
+
+def sampling(rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
+    floats = (torch.full((rows,), value, device=DEVICE) for value in (temperature, top_p, min_p))
+    return Sampling(*floats, ints([top_k] * rows), ints(range(-3, rows - 3)), ints([7] * rows))
+
+
+def draw(kernels, logits, params):
+    out = ints([-1] * len(logits))
+    kernels.sample(logits, params, out)
+    return out.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("width", [300, pytest.param(151936, marks=gpu)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.0},
+        {"temperature": 0.7},
+        {"top_p": 0.3},
+        {"top_k": 5},
+        {"top_k": 1},
+        {"min_p": 0.2},
+        {"temperature": 1.5, "top_k": 20, "top_p": 0.6, "min_p": 0.01},
+    ],
+    ids=str,
+)
+def test_sample(dtype, width, settings):
+    logits = randn(12, width, dtype=dtype, scale=2.0)
+    logits[3, 4:] = -torch.inf  # fewer tokens left than top_k
+    logits[4, ::2] = torch.nan
+    logits[5] -= 200
+    assert draw(TRITON, logits, sampling(12, **settings)) == draw(REFERENCE, logits, sampling(12, **settings))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", [REFERENCE, TRITON], ids=["reference", "triton"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
+def test_sample_gives_a_valid_token_for_any_logits(kernels, value):
+    logits = torch.full((2, 100), value, device=DEVICE)
+    assert all(0 <= token < 100 for token in draw(kernels, logits, sampling(2, top_p=0.5, top_k=3)))
+
+
+def test_sampling_follows_the_filtered_distribution():
+    logits = torch.tensor([0.5, 0.25, 0.15, 0.07, 0.03], device=DEVICE).log().repeat(4000, 1)
+    shares = torch.tensor(draw(REFERENCE, logits, sampling(4000, top_p=0.85))).bincount(minlength=5) / 4000
+    assert shares.tolist() == pytest.approx([0.5 / 0.9, 0.25 / 0.9, 0.15 / 0.9, 0, 0], abs=0.025)
+    assert shares[3:].sum() == 0
+
+
+def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype):
+    """The whole way of a token: pack, ring, gather, scatter, answer, combine. Each shard doubles its part."""
+    row, tokens = RowFormat(1104, 2, str(dtype).removeprefix("torch.")), 9
+    served = [range(2), range(2, 5), range(6, 7)]
+    routed = random_routed(tokens, row.width, 5, 2, dtype)
+    routed.experts[-1] = -1  # padding
+    boxes = [Mailbox.allocate(row, 16, DEVICE, ON_GPU and index != 1) for index in range(3)]
+
+    def addresses(name):
+        return torch.tensor([getattr(box, name) for box in boxes], device=DEVICE)
+
+    rows, counts = frames.pack(routed, ints([(ids.start, ids.stop) for ids in served]), addresses("frame_address"), row)
+    frames.ring(addresses("control_address"), counts, ints([5]), doorbell(0, 3, 0))
+    needed = [sum(any(e in ids for e in chosen) for chosen in routed.experts.tolist()) for ids in served]
+    assert counts.tolist() == needed
+    assert [box.words[DOORBELL] for box in boxes] == [doorbell(5, 3, count) for count in needed]
+    assert [box.words[ANSWERED] for box in boxes] == [0, 0, 1]
+
+    for box, ids, count in zip(boxes[:2], served, needed, strict=False):
+        table = torch.zeros(4, 8, dtype=torch.int64, device=DEVICE)
+        table[:, 0] = torch.tensor([count, box.frame_address, box.reply_address, box.control_address + 8 * ANSWERED])
+        batch, targets = routed_buffers(row, 12, DEVICE), torch.empty(12, dtype=torch.int64, device=DEVICE)
+        frames.gather(table, ids, row, batch, targets)
+        assert batch.experts.max() < len(ids)
+        frames.scatter((batch.hidden[:, None] * batch.weights[..., None] * 2).to(dtype), batch.experts, targets)
+        done = ints([0])
+        frames.answer(table, done)
+        assert (done.item(), box.words[ANSWERED]) == (1, 1)
+
+    out = frames.combine(addresses("reply_address"), rows, randn(tokens, row.width, dtype=dtype))
+    assert_close(out, routed.hidden.float() * 2 * (routed.weights * (routed.experts >= 0)).sum(1, keepdim=True))
+    for box in boxes:
+        box.release()
