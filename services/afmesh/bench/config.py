@@ -16,6 +16,7 @@ class BenchConfig:
     num_prompts: int | None = flag(None, "Requests in all. Default: one for each stream.", min=1)
     request_rate: float | None = flag(None, "Start this many requests a second. Default: as streams free up.", min=1e-3)
     input_len: int = flag(128, "Tokens in each prompt: random ids, so no two share a prefix.", min=1)
+    vocab_size: int = flag(30_000, "Those ids are below this, which any real vocabulary exceeds.", min=1)
     output_len: int = flag(128, "Tokens to generate for each.", min=1)
     chat: bool = flag(False, "Send short chat messages instead, for servers that take no token ids.")
     seed: int | None = flag(None, "Seed of the prompts. Default: a new one, so that no run meets a warm cache.")

@@ -11,7 +11,6 @@ import aiohttp
 
 from afmesh.bench.config import BenchConfig
 
-_TOKEN_IDS = range(100, 30_000)  # inside any real vocabulary, and past most special tokens
 _ASKS = ("Write a story about", "Explain in detail", "Write a long poem about", "Give a thorough history of")
 _TOPICS = (
     "the tides", "a lighthouse", "chess", "bread", "the telescope", "migrating birds", "a night train", "glaciers",
@@ -38,7 +37,7 @@ def _body(config: BenchConfig, model: str, chance: random.Random) -> dict[str, A
         question = f"{chance.choice(_ASKS)} {chance.choice(_TOPICS)} and {chance.choice(_TOPICS)}."
         return body | {"messages": [{"role": "user", "content": question}], "stream_options": {"include_usage": True}}
     return body | {
-        "prompt": chance.choices(_TOKEN_IDS, k=config.input_len),
+        "prompt": chance.choices(range(config.vocab_size), k=config.input_len),
         "ignore_eos": True,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
