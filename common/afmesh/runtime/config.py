@@ -92,6 +92,7 @@ class FrontConfig:
     port: int = flag(8000, "HTTP port; 0 picks a free one.", min=0, max=65535)
     grpc_port: int | None = flag(None, "gRPC port. Default: the HTTP port + 1.", min=0, max=65535)
     api_key: str | None = flag(None, "Require this bearer token, except for health checks.", secret=True)
+    chat_template: str | None = flag(None, "A Jinja chat template, or a file that holds one, in place of the model's.")
     max_concurrent_requests: int = flag(4096, "Most unfinished choices that a router holds; more get a 429.", min=1)
     recovery_timeout: float = flag(300.0, "Seconds that a request waits for a lost worker's replacement.", min=0)
 
