@@ -2,12 +2,13 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLIENTS ?= $(VENV)/clients
 READY := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) protos/afmesh/v1/*.proto
 
-.PHONY: serve test lint format stubs check-stubs check-install
+.PHONY: serve test lint format stubs check-stubs check-install check-clients
 
 serve: $(READY)
 	@exec $(BIN)/afmesh serve $(MODEL) $(ARGS)
@@ -35,6 +36,15 @@ check-stubs: $(READY)
 
 check-install: $(READY)
 	$(BIN)/pytest tests/check_install.py
+
+# Other projects' clients, in an environment of their own, because their requirements are not ours.
+check-clients: $(READY) $(CLIENTS)/.installed
+	CLIENTS_BIN=$(abspath $(CLIENTS))/bin $(BIN)/pytest tests/check_clients.py $(ARGS)
+
+$(CLIENTS)/.installed: tests/clients.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install -c constraints.txt -r tests/clients.txt
+	@touch $@
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "afmesh needs Python 3.11 or later: pass PYTHON=...")'

@@ -8,8 +8,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 torch.set_num_threads(2)
 
-from support import checkpoints
-from support.mesh import serve
+from support import checkpoints  # noqa: E402
+from support.bystander import bystander  # noqa: E402
+from support.mesh import serve  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -34,3 +35,15 @@ def mesh(model):
     """One attention and one FFN worker, for tests that leave the mesh as they found it."""
     with serve(model, "--served-model-name", "tiny", "--max-num-batched-tokens", 64) as client:
         yield client
+
+
+@pytest.fixture
+def shared(mesh, model):
+    """`mesh`, while another client streams from it. That client must come to no harm."""
+    with bystander(mesh, model):
+        yield mesh
+
+
+@pytest.fixture(scope="session")
+def marked_model(model, tmp_path_factory):
+    return checkpoints.copy_with_markers(model, tmp_path_factory.mktemp("marked"))

@@ -50,6 +50,10 @@ def test_a_seed_gives_the_same_text_as_over_http(channel, mesh):
         ({}, "text, token_ids and messages"),
         ({"token_ids": {"ids": [VOCAB]}}, f"token id {VOCAB}"),
         ({"messages": {}}, "messages"),
+        ({"batch": {}}, "prompt is empty"),
+        ({"text": "a", "sampling": {"logit_bias": {VOCAB: 1}}}, "logit_bias"),
+        ({"text": "a", "sampling": {"structured_outputs": {"json": "{"}}}, "structured_outputs.json"),
+        ({"text": "a", "sampling": {"structured_outputs": {"regex": "("}}}, "structured_outputs cannot be enforced"),
         ({"text": "a", "sampling": {"temperature": float("nan")}}, "temperature"),
         ({"text": "a", "sampling": {"max_tokens": 2**32 - 1}}, "maximum context length"),
     ],
@@ -58,6 +62,30 @@ def test_bad_input(channel, fields, cause):
     with pytest.raises(grpc.RpcError, match=cause) as error:
         next(InferenceStub(channel).Generate(pb.GenerateRequest(**fields)))
     assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_a_batch_with_every_kind_of_rule_equals_http(channel, mesh):
+    asked = {"max_tokens": 8, "n": 2, "seed": 1, "echo": True, "logprobs": 2, "repetition_penalty": 1.3}
+    asked |= {"frequency_penalty": 0.5, "logit_bias": {70: 2.0}, "structured_outputs": {"regex": "[a-z]+"}}
+    batch = {"prompts": [{"text": "A mixture"}, {"token_ids": {"ids": [7, 8, 9]}}]}
+    responses = list(InferenceStub(channel).Generate(pb.GenerateRequest(batch=batch, sampling=asked)))
+    for choice in mesh.http.post("/v1/completions", json=asked | {"prompt": ["A mixture", [7, 8, 9]]}).json()[
+        "choices"
+    ]:
+        own = [response for response in responses if response.index == choice["index"]]
+        assert "".join(response.text for response in own) == choice["text"]
+        logprobs = [item.logprob for response in own for item in (*response.prompt_logprobs, *response.logprobs)]
+        assert logprobs == pytest.approx(choice["logprobs"]["token_logprobs"][1:], abs=1e-4)
+
+
+def test_a_named_tool(channel):
+    schema = '{"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": false}'
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f", "parameters": schema}]}
+    responses = list(InferenceStub(channel).Generate(pb.GenerateRequest(messages=chat | {"tool_name": "f"})))
+    parts = [call for response in responses for call in response.tool_calls]
+    assert "".join(part.name for part in parts) == "f"
+    assert re.fullmatch(r'\{"on": ?(true|false)\}', "".join(part.arguments for part in parts))
+    assert responses[-1].finish_reason == pb.FINISH_REASON_TOOL_CALLS
 
 
 def test_cancelling_frees_the_request(channel, mesh):

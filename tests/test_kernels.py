@@ -8,7 +8,7 @@ import torch
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton import frames
 from afmesh.kernels.triton.kernels import TritonKernels
-from afmesh.kernels.types import PAGE, PagedBatch, Routed, Sampling
+from afmesh.kernels.types import PAGE, Adjustments, PagedBatch, Routed, Sampling
 from afmesh.transport.frames import ANSWERED, DOORBELL, RowFormat, doorbell
 from afmesh.transport.mailbox import Mailbox
 from afmesh.transport.route import routed_buffers
@@ -203,6 +203,23 @@ def test_sampling_follows_the_filtered_distribution():
     shares = torch.tensor(draw(REFERENCE, logits, sampling(4000, top_p=0.85))).bincount(minlength=5) / 4000
     assert shares.tolist() == pytest.approx([0.5 / 0.9, 0.25 / 0.9, 0.15 / 0.9, 0, 0], abs=0.025)
     assert shares[3:].sum() == 0
+
+
+@pytest.mark.parametrize("width", [1500, pytest.param(151936, marks=gpu)])
+def test_adjust(dtype, width):
+    sizes = [3, 0, 1200, 0]
+    tokens = torch.cat([torch.randperm(width, device=DEVICE)[:size] for size in sizes]).int()
+    masks = torch.randint(-(2**31), 2**31, (2, -(-width // 32)), device=DEVICE).int()
+    masks[1, 0] = -(2**31) + 1  # tokens 0 and 31
+    shifts = randn(len(tokens))
+    shifts[1] = -torch.inf
+    penalties = torch.rand(len(tokens), device=DEVICE) + 0.5
+    given = Adjustments(ints([-1, 1, 0, -1]), ints([0, *accumulate(sizes)]), masks, tokens, penalties, shifts)
+    logits = randn(4, width, dtype=dtype)
+    expected = REFERENCE.adjust(logits, given)
+    torch.testing.assert_close(TRITON.adjust(logits, given), expected)
+    assert expected[1, :32].isfinite().nonzero().flatten().tolist() == [0, 31]
+    assert expected[3].equal(logits[3].float())
 
 
 def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype):

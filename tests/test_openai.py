@@ -1,6 +1,8 @@
 """The HTTP API, through the official client where it can say what is needed."""
 
+import itertools
 import json
+import re
 import socket
 import time
 
@@ -15,10 +17,9 @@ LONG = {"extra_body": {"ignore_eos": True}, "max_tokens": 40}
 
 
 @pytest.fixture
-def api(mesh):
-    with openai.OpenAI(base_url=f"{mesh.url}/v1", api_key="unused", max_retries=0) as client:
+def api(shared):
+    with openai.OpenAI(base_url=f"{shared.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
-    mesh.wait_idle()
 
 
 def text_of(model, tokens):
@@ -53,6 +54,7 @@ def test_text_and_token_prompts_agree(api, model):
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected
 
 
+@pytest.mark.usefixtures("shared")
 def test_seeds(mesh):
     prompt = random_prompts(9)[0]
 
@@ -120,6 +122,32 @@ def test_the_context_can_be_filled_exactly(api):
         ("completions", {"prompt": "a", "stop": [1]}, "stop[0]"),
         ("completions", {"prompt": "a", "stop_token_ids": [VOCAB]}, "stop_token_ids"),
         ("completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("completions", {"prompt": "a", "logit_bias": {str(VOCAB): 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "logit_bias": {"-1": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias.x"),
+        ("completions", {"prompt": "a", "logit_bias": {"1": 1e300}}, "logit_bias.1"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ("completions", {"prompt": "a", "min_tokens": 2**40}, "min_tokens"),
+        ("completions", {"prompt": "a", "repetition_penalty": 0}, "repetition_penalty"),
+        ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
+        ("completions", {"prompt": "a", "prompt_logprobs": 0}, "prompt_logprobs"),
+        ("completions", {"prompt": ["a"] * 9, "n": 128}, "n"),
+        ("completions", {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
+        ("chat/completions", {"messages": MESSAGES, "echo": True}, "echo"),
+        ("chat/completions", {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", {"messages": MESSAGES, "tools": [{"function": {"name": "f"}}]}, "tool_choice"),
+        ("chat/completions", {"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template"),
+        (
+            "chat/completions",
+            {"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            "chat_template_kwargs",
+        ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+            "messages[0].tool_calls[0].function.arguments",
+        ),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages"),
@@ -131,6 +159,7 @@ def test_the_context_can_be_filled_exactly(api):
     ],
     ids=lambda value: str(value)[:40],
 )
+@pytest.mark.usefixtures("shared")
 def test_bad_input_gets_a_400_that_names_it(mesh, route, body, param):
     response = mesh.http.post(f"/v1/{route}", json=body | {"stream": True})
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
@@ -142,15 +171,18 @@ def test_bad_input_gets_a_400_that_names_it(mesh, route, body, param):
     [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000],
     ids=len,
 )
+@pytest.mark.usefixtures("shared")
 def test_a_malformed_body_gets_a_400(mesh, body):
     assert mesh.http.post("/v1/completions", content=body).status_code == 400
 
 
+@pytest.mark.usefixtures("shared")
 def test_nulls_unknown_fields_and_a_byte_order_mark_are_accepted(mesh):
     body = {"prompt": "a", "stop": None, "temperature": None, "logprobs": None, "user": "x", "made_up": 1}
     assert mesh.http.post("/v1/completions", content=b"\xef\xbb\xbf" + json.dumps(body).encode()).status_code == 200
 
 
+@pytest.mark.usefixtures("shared")
 def test_an_oversized_body_gets_a_413(mesh):
     assert mesh.http.post("/v1/completions", content=iter([b" " * (1 << 20)] * 17)).status_code == 413
 
@@ -166,16 +198,94 @@ def test_models_health_and_mesh(api, mesh):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_hangs_up_is_freed(mesh, stream):
+@pytest.mark.parametrize(
+    ("prompts", "n", "waits"),
+    [([[5]], 100, False), (random_prompts(900), 1, False), (random_prompts(*[900] * 60), 1, True)],
+    ids=["decode", "prefill", "queued"],
+)
+def test_a_client_that_hangs_up_is_freed(mesh, prompts, n, waits, stream):
     before = mesh.metrics()["attention_tokens_total"]
-    body = json.dumps(mesh.body([5], 1000, n=100, stream=stream)).encode()
+    # Scoring a prompt goes past the prefix cache, so each case has its whole prefill to do.
+    body = json.dumps(mesh.body(prompts, CONTEXT - len(prompts[0]), n=n, stream=stream, echo=True, logprobs=0)).encode()
     with socket.create_connection((mesh.http.base_url.host, mesh.http.base_url.port)) as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
         )
-        wait_until(lambda: mesh.metrics()["attention_kv_pages_used"], "the request to start")
-    mesh.wait_idle()
-    assert mesh.metrics()["attention_tokens_total"] - before < 50_000
+        gauge = "attention_requests_waiting" if waits else "attention_kv_pages_used"
+        wait_until(lambda: mesh.metrics()[gauge], "the request to arrive")
+    mesh.wait_idle(timeout=2)
+    assert mesh.metrics()["attention_tokens_total"] - before < (CONTEXT - 1) * n * len(prompts)
+
+
+def test_messages_as_clients_send_them(api):
+    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": ""}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}], "name": None},
+        {"role": "assistant", "content": None, "tool_calls": [call], "refusal": None},
+        {"role": "user", "content": "\ufeffWell?"},
+    ]
+    answer = api.chat.completions.create(
+        model="tiny", messages=messages, max_completion_tokens=3, stop=None, extra_body={"ignore_eos": True}
+    )
+    assert answer.usage.completion_tokens == 3
+
+
+def test_two_live_requests_may_share_a_request_id(api):
+    request = {"model": "tiny", "prompt": "a", "seed": 1, "stream": True, "extra_headers": {"X-Request-Id": "same"}}
+    streams = [api.completions.create(**request, **LONG) for _ in range(2)]
+    first, second = (list(stream) for stream in streams)
+    assert "".join(chunk.choices[0].text for chunk in first) == "".join(chunk.choices[0].text for chunk in second)
+    assert first[-1].choices[0].finish_reason == second[-1].choices[0].finish_reason == "length"
+    assert first[0].id != second[0].id
+
+
+def test_what_load_generators_read(shared):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = shared.events(["a", "b c"], 5, stream_options=options, stop=None, repetition_penalty=1.0)
+    counts = itertools.accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(counts)
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 10)
+    assert {chunk["object"] for chunk in chunks} == {"text_completion"}
+    assert shared.http.get("/v1/models").json()["data"][0]["root"].endswith("qwen0")
+
+
+def test_what_gateways_read(mesh):
+    stream = mesh.events([5], 1000, n=2)
+    next(stream)
+    now = mesh.metrics()
+    assert (now["vllm:num_requests_running"], now["vllm:num_requests_waiting"]) == (2, 0)
+    assert now["vllm:kv_cache_usage_perc"] == now["attention_kv_pages_used"] / now["attention_kv_pages"] > 0
+    config = f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{now["attention_kv_pages"]:.0f}"}} 1'
+    assert config in mesh.http.get("/metrics").text
+    stream.close()
+
+
+def test_nesting_has_a_limit(shared):
+    def status(depth):
+        body = '{"prompt": "a", "max_tokens": 1, "x": %s}' % ("[" * (depth - 1) + "]" * (depth - 1))
+        return shared.http.post("/v1/completions", content=body).status_code
+
+    assert (status(200), status(202)) == (200, 400)
+
+
+def test_tokenize_and_detokenize(shared, model):
+    tokenizer, text = reference(model).tokenizer, "Naïve 混合 🙂<|end|>"
+    answer = shared.http.post("/tokenize", json={"prompt": text}).json()
+    tokens = tokenizer.encode(text)
+    assert answer == {"tokens": tokens, "count": len(tokens), "max_model_len": CONTEXT}
+    assert shared.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    chat = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert shared.http.post("/tokenize", json={"messages": MESSAGES}).json()["tokens"] == chat
+    for route, body in [("tokenize", {}), ("detokenize", {"tokens": [-1]}), ("detokenize", {"tokens": [2**40]})]:
+        assert shared.http.post(f"/{route}", json=body).status_code == 400
+
+
+def test_the_openapi_page_describes_the_bodies(mesh):
+    assert "/openapi.json" in mesh.http.get("/docs").text
+    response = mesh.http.get("/openapi.json")
+    schemas = response.json()["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', response.text)) <= schemas.keys()
+    assert {"messages", "tools", "response_format", "min_p"} <= schemas["ChatRequest"]["properties"].keys()
 
 
 def test_an_idle_mesh_sends_no_frame(mesh):

@@ -71,7 +71,7 @@ def test_every_request_gets_its_own_tokens(shapes, pages, lanes, depth, sequence
             flying[lane].append(plan)
         elif flying[lane]:
             plan = flying[lane].popleft()
-            for request, _, ending in scheduler.apply(plan, device.run(lane, plan, garbage=False)):
+            for request, _, ending, _ in scheduler.apply(plan, device.run(lane, plan, garbage=False)):
                 assert request not in ended
                 ended |= {request: ending} if ending else {}
         if len(ended) == len(prompts) and not any(flying):

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import shutil
 
 import torch
 import transformers
@@ -82,6 +83,17 @@ def save_checkpoint(family, folder):
     return str(folder)
 
 
+def copy_with_markers(model, folder):
+    """The model with tokens for reasoning and tool calls, and then more tokens than it has logits."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])  # Qwen's are not special
+    tokenizer.add_tokens(["<|tool_call|>"], special_tokens=True)
+    tokenizer.add_tokens([f"<spare{index}>" for index in range(len(tokenizer), VOCAB + 40)] + ["<image>"])
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def random_prompts(*lengths, seed=0):
     chance = random.Random(seed)
     return [chance.choices(range(4, VOCAB), k=length) for length in lengths]
@@ -99,6 +111,10 @@ class Reference:
         mask = torch.ones_like(ids)
         output = self.model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False, eos_token_id=None)
         return output[0, len(prompt) :].tolist()
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0]
 
     @torch.no_grad()
     def regret(self, prompt, output):

@@ -1,12 +1,13 @@
 """Every operation in plain torch. This defines what they mean; other backends are tested against it."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afmesh.kernels.types import PAGE, Matrices, PagedBatch, Routed, Sampling
+from afmesh.kernels.types import PAGE, Adjustments, Matrices, PagedBatch, Routed, Sampling
 
 
 class Kernels:
@@ -104,6 +105,19 @@ class Kernels:
     def sum_choices(self, parts: Tensor, experts: Tensor) -> Tensor:
         """Adds up parts [tokens, choices, hidden] wherever experts [tokens, >= choices] is not -1."""
         return torch.where(experts[:, : parts.shape[1], None] >= 0, parts, 0).sum(1)
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        """A float32 copy of the logits, masked and edited."""
+        mask_rows, starts, masks, tokens, penalties, shifts = adjustments
+        out = logits.to(torch.float32, copy=True)
+        bits = 1 << torch.arange(32, dtype=torch.int32, device=out.device)
+        for row, mask, (start, end) in zip(out, mask_rows.tolist(), pairwise(starts.tolist()), strict=True):
+            if mask >= 0:
+                row.masked_fill_((masks[mask, :, None] & bits).flatten()[: len(row)] == 0, -torch.inf)
+            if start < end:
+                x, penalty = row[tokens[start:end]], penalties[start:end]
+                row[tokens[start:end]] = torch.where(x > 0, x / penalty, x * penalty) + shifts[start:end]
+        return out
 
     def sample(self, logits: Tensor, sampling: Sampling, out: Tensor) -> None:
         """Writes a token for each row: min_p, top_k and top_p filter in that order, and Gumbel noise chooses."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PAGE = 16  # tokens in a page of the KV cache
+from afmesh.kernels.sizes import PAGE as PAGE
 
 Matrices = Tensor | Sequence[Tensor]  # one for each expert, stored as the device's kernels like them
 
@@ -50,3 +50,14 @@ class Sampling(NamedTuple):
     top_k: Tensor  # int32; 0 keeps all
     seed: Tensor  # int32
     position: Tensor  # int32: where in its sequence the new token will stand
+
+
+class Adjustments(NamedTuple):
+    """Changes to rows of logits before sampling. A row's edits name each token at most once."""
+
+    mask_rows: Tensor  # [rows] int32: which of `masks` a row has; -1 is none
+    starts: Tensor  # [rows + 1] int32: where each row's edits begin
+    masks: Tensor  # [at least 1, ceil(width / 32)] int32: a token whose bit is clear is ruled out
+    tokens: Tensor  # [edits] int32
+    penalties: Tensor  # [edits] float32: divides a positive logit, and multiplies a negative one
+    shifts: Tensor  # [edits] float32: is added after that

@@ -76,7 +76,9 @@ class Decoder:
         self._norm = weights.read("model.norm.weight", (spec.hidden_size,))
         self._layers = [_Layer(spec, index, weights, kernels) for index in weights.each_layer(range(spec.layers))]
 
-    def forward(self, tokens: Tensor, batch: PagedBatch, cache: KvCache, ffn: FfnPort) -> Pausing[Tensor]:
+    def forward(
+        self, tokens: Tensor, batch: PagedBatch, cache: KvCache, ffn: FfnPort, out: Tensor | None = None
+    ) -> Pausing[Tensor]:
         """The tokens' final hidden states. Pauses wherever the FFN does, so that microbatches can interleave."""
         spec, kernels, eps = self.spec, self.kernels, self.spec.norm_eps
         x, scale = self.embeddings.index_select(0, tokens), spec.embedding_scale
@@ -95,7 +97,7 @@ class Decoder:
             else:
                 _choose_copies(routed, batch, ffn.copies)
             x = yield from ffn.exchange(index, routed, batch.count)
-        return kernels.add_norm(x, scale, residual, self._norm, eps, normed)
+        return kernels.add_norm(x, scale, residual, self._norm, eps, normed if out is None else out)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.linear(hidden, self._head)

@@ -24,29 +24,45 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61\x66mesh/v1/inference.proto\x12\tafmesh.v1\"\xba\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.afmesh.v1.TokenIdsH\x00\x12\'\n\x08messages\x18\x04 \x01(\x0b\x32\x13.afmesh.v1.MessagesH\x00\x12+\n\x08sampling\x18\x05 \x01(\x0b\x32\x19.afmesh.v1.SamplingParamsB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"0\n\x08Messages\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.afmesh.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa8\x02\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x0e\n\x01n\x18\n \x01(\rH\x06\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_n\"\x93\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.afmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.afmesh.v1.Usage\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32R\n\tInference\x12\x45\n\x08Generate\x12\x1a.afmesh.v1.GenerateRequest\x1a\x1b.afmesh.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61\x66mesh/v1/inference.proto\x12\tafmesh.v1\"\xdd\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.afmesh.v1.TokenIdsH\x00\x12\'\n\x08messages\x18\x04 \x01(\x0b\x32\x13.afmesh.v1.MessagesH\x00\x12!\n\x05\x62\x61tch\x18\x06 \x01(\x0b\x32\x10.afmesh.v1.BatchH\x00\x12+\n\x08sampling\x18\x05 \x01(\x0b\x32\x19.afmesh.v1.SamplingParamsB\x08\n\x06prompt\"+\n\x05\x42\x61tch\x12\"\n\x07prompts\x18\x01 \x03(\x0b\x32\x11.afmesh.v1.Prompt\"L\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x13.afmesh.v1.TokenIdsH\x00\x42\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xde\x01\n\x08Messages\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.afmesh.v1.Message\x12\x1e\n\x05tools\x18\x02 \x03(\x0b\x32\x0f.afmesh.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x06 \x01(\tB\x08\n\x06\x63hoiceB\x16\n\x14_parallel_tool_calls\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"z\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\'\n\ntool_calls\x18\x03 \x03(\x0b\x32\x13.afmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\"\xba\x05\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x0e\n\x01n\x18\n \x01(\rH\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12<\n\nlogit_bias\x18\x0e \x03(\x0b\x32(.afmesh.v1.SamplingParams.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0f \x01(\r\x12\x15\n\x08logprobs\x18\x10 \x01(\rH\n\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x11 \x01(\x08\x12\x38\n\x12structured_outputs\x18\x12 \x01(\x0b\x32\x1c.afmesh.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"r\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05regex\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x03 \x03(\t\x12\x13\n\x0bjson_object\x18\x04 \x01(\x08\x42\x07\n\x05_jsonB\x08\n\x06_regex\"\xbc\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.afmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.afmesh.v1.Usage\x12\x11\n\treasoning\x18\x06 \x01(\t\x12\'\n\ntool_calls\x18\x07 \x03(\x0b\x32\x13.afmesh.v1.ToolCall\x12$\n\x08logprobs\x18\x08 \x03(\x0b\x32\x12.afmesh.v1.Logprob\x12\x18\n\x10prompt_token_ids\x18\t \x03(\r\x12+\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x12.afmesh.v1.Logprob\"G\n\x07Logprob\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32R\n\tInference\x12\x45\n\x08Generate\x12\x1a.afmesh.v1.GenerateRequest\x1a\x1b.afmesh.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'afmesh.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=877
-  _globals['_FINISHREASON']._serialized_end=972
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2203
+  _globals['_FINISHREASON']._serialized_end=2328
   _globals['_GENERATEREQUEST']._serialized_start=41
-  _globals['_GENERATEREQUEST']._serialized_end=227
-  _globals['_TOKENIDS']._serialized_start=229
-  _globals['_TOKENIDS']._serialized_end=252
-  _globals['_MESSAGES']._serialized_start=254
-  _globals['_MESSAGES']._serialized_end=302
-  _globals['_MESSAGE']._serialized_start=304
-  _globals['_MESSAGE']._serialized_end=344
-  _globals['_SAMPLINGPARAMS']._serialized_start=347
-  _globals['_SAMPLINGPARAMS']._serialized_end=643
-  _globals['_GENERATERESPONSE']._serialized_start=646
-  _globals['_GENERATERESPONSE']._serialized_end=793
-  _globals['_USAGE']._serialized_start=795
-  _globals['_USAGE']._serialized_end=875
-  _globals['_INFERENCE']._serialized_start=974
-  _globals['_INFERENCE']._serialized_end=1056
+  _globals['_GENERATEREQUEST']._serialized_end=262
+  _globals['_BATCH']._serialized_start=264
+  _globals['_BATCH']._serialized_end=307
+  _globals['_PROMPT']._serialized_start=309
+  _globals['_PROMPT']._serialized_end=385
+  _globals['_TOKENIDS']._serialized_start=387
+  _globals['_TOKENIDS']._serialized_end=410
+  _globals['_MESSAGES']._serialized_start=413
+  _globals['_MESSAGES']._serialized_end=635
+  _globals['_TOOL']._serialized_start=637
+  _globals['_TOOL']._serialized_end=714
+  _globals['_TOOLCALL']._serialized_start=716
+  _globals['_TOOLCALL']._serialized_end=786
+  _globals['_MESSAGE']._serialized_start=788
+  _globals['_MESSAGE']._serialized_end=910
+  _globals['_SAMPLINGPARAMS']._serialized_start=913
+  _globals['_SAMPLINGPARAMS']._serialized_end=1611
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1408
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1456
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1613
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1727
+  _globals['_GENERATERESPONSE']._serialized_start=1730
+  _globals['_GENERATERESPONSE']._serialized_end=2046
+  _globals['_LOGPROB']._serialized_start=2048
+  _globals['_LOGPROB']._serialized_end=2119
+  _globals['_USAGE']._serialized_start=2121
+  _globals['_USAGE']._serialized_end=2201
+  _globals['_INFERENCE']._serialized_start=2330
+  _globals['_INFERENCE']._serialized_end=2412
 # @@protoc_insertion_point(module_scope)

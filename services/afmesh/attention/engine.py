@@ -112,7 +112,8 @@ class Engine:
             self.steps += 1
             self.graph_steps += step.replay
             self.tokens += sum(chunk.size for chunk in step.plan)
-            results = self.scheduler.apply(step.plan, step.launched.sampled[: len(step.plan)].tolist())
+            sampled = step.launched.sampled[: len(step.plan)].tolist()
+            results = self.scheduler.apply(step.plan, sampled, step.launched.scores())
         if not lane.steps:
             step.route.set_active(False)
         if results:
@@ -150,7 +151,9 @@ class Engine:
         step.started, step.replay = True, bool(step.graph_size)
         step.route.set_active(True)
         try:
-            step.launched = yield from lane.runner.launch(step.plan, step.route, step.graph_size)
+            step.launched = yield from lane.runner.launch(
+                step.plan, step.route, step.graph_size, lambda: lane.steps[0] is step
+            )
         except LinkBroken:
             yield lane.runner.idle  # its pages must not be handed on while its kernels still run
 

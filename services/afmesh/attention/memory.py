@@ -11,6 +11,7 @@ from afmesh.v1.registry_pb2 import Member
 log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = 1 << 30
+LOGIT_ROWS = 64  # the most rows of logits that are held in float32 at once
 _GIB = 2**30
 
 
@@ -19,7 +20,8 @@ def working_bytes(spec: ModelSpec, dtype: str, tokens: int, sequences: int, colo
     per_token = 8 * spec.hidden_size + 3 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     if colocated:
         per_token += spec.top_k * (spec.hidden_size + spec.expert_width) + 3 * spec.dense_width
-    return 2 * DTYPE_BYTES[dtype] * (tokens * per_token + sequences * spec.vocab_size)
+    logits = spec.vocab_size * (DTYPE_BYTES[dtype] * sequences + 4 * LOGIT_ROWS)
+    return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits
 
 
 def gpu_pool_bytes(total: int, free: int, utilization: float, sharers: Sequence[Member], working: int) -> int:

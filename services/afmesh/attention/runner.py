@@ -1,6 +1,7 @@
 """Executes one lane's planned steps on the device: by graph replay where it can, eagerly otherwise."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from afmesh.attention.colocated import LocalRoute
 from afmesh.attention.inputs import InputBuffer, Shape
-from afmesh.attention.scheduler import Plan
+from afmesh.attention.scheduler import Plan, StepScores
+from afmesh.attention.tail import Tail
 from afmesh.models.decoder import Decoder, KvCache, Pausing
 from afmesh.runtime.graphs import GraphPool
 from afmesh.transport import cuda
@@ -25,19 +27,22 @@ class Launched(NamedTuple):
 
     finished: torch.cuda.Event | None
     sampled: Tensor  # on the host, once it has finished
+    scores: Callable[[], StepScores] = StepScores  # may be called then, until the lane's next step is sampled
 
     def done(self) -> bool:
         return self.finished is None or bool(self.finished.query())
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: KvCache, tokens: int, sequences: int, graphs: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, cache: KvCache, tokens: int, sequences: int, graphs: bool, depth: int = 0
+    ) -> None:
         self._decoder = decoder
         self._cache = cache
         self._tokens = tokens
         device = decoder.embeddings.device
         on_gpu = device.type == "cuda"
-        self.depth = 2 if on_gpu else 1  # steps in flight: a GPU gets its next while it works on one
+        self.depth = depth or (2 if on_gpu else 1)  # steps in flight: a GPU gets its next while it works on one
         self._stream = torch.cuda.Stream() if on_gpu else None
         sequences = min(sequences, tokens)
         self._sizes = [size for size in _GRAPH_SIZES if size < sequences] if graphs else []
@@ -47,6 +52,8 @@ class Runner:
         self._inputs = InputBuffer(tokens, sequences, len(cache.angles), device, self.depth)
         self._sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._results = [torch.zeros(sequences, dtype=torch.int32, pin_memory=on_gpu) for _ in range(self.depth)]
+        self._hidden = decoder.embeddings.new_zeros((tokens, decoder.spec.hidden_size))
+        self._tail = Tail(decoder, self._hidden, self._sampled, len(cache.angles), bool(self._sizes))
         self._step = 0
         self._route: AnyRoute | None = None
         self._graphs: dict[int, int] = {}
@@ -62,16 +69,29 @@ class Runner:
     def graph_size(self, plan: Plan) -> int:
         """The size of the graph that can run this step, or zero."""
         index = bisect_left(self._sizes, len(plan))
-        return self._sizes[index] if index < len(self._sizes) and plan[-1].size == 1 else 0
+        return self._sizes[index] if index < len(self._sizes) and plan[-1].size == 1 and self._tail.fits(plan) else 0
 
     def captured(self, size: int, route: AnyRoute) -> bool:
         return route is self._route and size in self._graphs
 
-    def launch(self, plan: Plan, route: AnyRoute, graph_size: int) -> Pausing[Launched]:
-        yield from self._launch(plan, Shape.of_decodes(graph_size) if graph_size else Shape.of(plan), route, graph_size)
+    def launch(
+        self, plan: Plan, route: AnyRoute, graph_size: int, caught_up: Callable[[], bool] = lambda: True
+    ) -> Pausing[Launched]:
+        """`caught_up` says whether the lane's earlier steps have all been applied or discarded."""
+        shape = Shape.of_decodes(graph_size) if graph_size else Shape.of(plan)
+        ruled = any(chunk.request.rules for chunk in plan)
+        yield from self._launch(plan, shape, route, graph_size, sample=not ruled)
+        scores: Callable[[], StepScores] = StepScores
+        if ruled:
+            # The layers run ahead. Only the choice waits for the previous token, so masks are made while they run.
+            yield caught_up
+            adjustments = self._tail.prepare(plan, shape.sequences)
+            if route.relayed:
+                yield self.idle  # large copies must not queue up behind a graph that waits for a reply's copy
+            scores = self._tail.launch(plan, self._inputs.views(shape), adjustments, graph_size)
         result = self._results[self._step % self.depth]
         result.copy_(self._sampled, non_blocking=True)
-        return Launched(self._stream.record_event() if self._stream is not None else None, result)
+        return Launched(self._stream.record_event() if self._stream is not None else None, result, scores)
 
     def warm_up(self, route: AnyRoute) -> Pausing[None]:
         """Compiles the kernels and captures the graphs, on steps that are all padding: no frame is sent."""
@@ -84,12 +104,17 @@ class Runner:
         ]:
             yield from self._launch([], shape, route, graph_size)
             yield self.idle
+        for size in self._sizes[::-1] or [self._sequences]:
+            self._inputs.write([], Shape.of_decodes(size), self._step)
+            self._tail.warm_up(self._inputs.views(Shape.of_decodes(size)))
+            yield self.idle
 
-    def _launch(self, plan: Plan, shape: Shape, route: AnyRoute, graph_size: int) -> Pausing[None]:
+    def _launch(self, plan: Plan, shape: Shape, route: AnyRoute, graph_size: int, sample: bool = True) -> Pausing[None]:
+        """A graph samples whatever `sample` says: that costs less than a second set of graphs."""
         self._step = (self._step + 1) % STEP_MODULUS
         self._inputs.write(plan, shape, self._step)
         if not graph_size:
-            yield from self._compute(shape, route, capturing=False)
+            yield from self._compute(shape, route, capturing=False, sample=sample)
             return
         assert self._stream is not None
         if route is not self._route:
@@ -98,14 +123,15 @@ class Runner:
             self._graphs[graph_size] = self._pool.capture(lambda: _exhaust(self._compute(shape, route, capturing=True)))
         cuda.launch(self._graphs[graph_size], self._stream.cuda_stream)
 
-    def _compute(self, shape: Shape, route: AnyRoute, capturing: bool) -> Pausing[None]:
+    def _compute(self, shape: Shape, route: AnyRoute, capturing: bool, sample: bool = True) -> Pausing[None]:
         step, tokens, batch, last_rows, sampling = self._inputs.views(shape)
         route.begin(self._step, step, capturing)
         if self.depth > 1:
             tokens = torch.where(tokens < 0, self._sampled.index_select(0, (-1 - tokens).clamp_(min=0)), tokens)
-        hidden = yield from self._decoder.forward(tokens, batch, self._cache, route)
-        logits = self._decoder.logits(hidden if shape.decodes == shape.tokens else hidden.index_select(0, last_rows))
-        self._decoder.kernels.sample(logits, sampling, self._sampled[: shape.sequences])
+        hidden = yield from self._decoder.forward(tokens, batch, self._cache, route, self._hidden[: shape.tokens])
+        if sample:
+            last = hidden if shape.decodes == shape.tokens else hidden.index_select(0, last_rows)
+            self._decoder.kernels.sample(self._decoder.logits(last), sampling, self._sampled[: shape.sequences])
 
 
 def _exhaust(work: Pausing[None]) -> None:

@@ -2,16 +2,17 @@
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from afmesh.attention.pages import PagePool, page_key
+from afmesh.attention.rules import Rules
 from afmesh.kernels.types import PAGE
 
 MAX_ATTEMPTS = 4  # for one step: more suggest that the request itself takes FFN workers down
 
-Ending = Literal["stop", "length", "failed"]
+Ending = Literal["stop", "length", "failed", "invalid"]
 
 
 class Sampler(NamedTuple):
@@ -28,6 +29,8 @@ class Request:
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
     sampler: Sampler = Sampler()
+    rules: Rules | None = None
+    unscored: range = range(0)  # positions in the prompt whose log-probabilities are still owed
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
@@ -56,14 +59,36 @@ class Chunk(NamedTuple):
     samples: bool  # whether it reaches the request's end, and so yields a token
     previous_row: int  # where the lane's previous step puts this chunk's token, if that is not known yet
 
+    @property
+    def scored(self) -> range:
+        """The owed positions that its hidden states predict."""
+        owed = self.request.unscored
+        return range(max(self.start + 1, owed.start), min(self.start + self.size + 1, owed.stop))
+
+
+class Scores(NamedTuple):
+    """Log-probabilities of a run of tokens, and the same number of likeliest tokens for each."""
+
+    logprobs: list[float]
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class StepScores(NamedTuple):
+    prompts: Mapping[Request, Scores] = {}
+    sampled: Mapping[Request, Scores] = {}
+
 
 class Result(NamedTuple):
     request: Request
     token: int | None
     ending: Ending | None
+    scores: Scores | None = None  # of the token; without one, of the prompt's next tokens
 
 
 Plan = list[Chunk]  # those of one token first
+
+_NO_SCORES = StepScores()
 
 
 def _pages_for(tokens: int) -> int:
@@ -118,18 +143,25 @@ class Scheduler:
             chunk.request.row = row
         return plan
 
-    def apply(self, plan: Plan, sampled: Sequence[int]) -> list[Result]:
+    def apply(self, plan: Plan, sampled: Sequence[int], scores: StepScores = _NO_SCORES) -> list[Result]:
         results = []
         for (request, start, size, samples, _), token in zip(plan, sampled, strict=False):
             request.promised -= samples
             if request.running:
                 request.computed, request.attempts = start + size, 0
                 self._name_pages(request, start)
-                if samples:
+                if request.unscored and (gained := scores.prompts.get(request)):
+                    request.unscored = request.unscored[len(gained.logprobs) :]
+                    results.append(Result(request, None, None, gained))
+                if request.rules and request.rules.error:
+                    results.append(Result(request, None, "invalid"))
+                    self._stop(request)
+                elif samples:
                     request.tokens.append(token)
                     ending: Ending | None = "length" if len(request.tokens) >= request.max_length else None
-                    results.append(Result(request, token, "stop" if token in request.stop_tokens else ending))
-                    if results[-1].ending:
+                    ending = "stop" if token in request.stop_tokens else ending
+                    results.append(Result(request, token, ending, scores.sampled.get(request)))
+                    if ending:
                         self._stop(request)
             self._land(request)
         return results
@@ -185,7 +217,8 @@ class Scheduler:
         request = self.waiting[0]
         shared = []
         if self._prefix_caching:
-            for index in range((len(request.tokens) - 1) // PAGE):  # one token must be left, to give logits
+            wanted = request.unscored.start if request.unscored else len(request.tokens)
+            for index in range((wanted - 1) // PAGE):  # the token before must be computed, to give logits
                 if (page := self.pool.find(self._key(request, index))) is None:
                     break
                 shared.append(page)

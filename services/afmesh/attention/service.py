@@ -6,13 +6,23 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
+from afmesh.attention.grammars import GrammarError, Grammars
+from afmesh.attention.rules import Rules
 from afmesh.attention.scheduler import MAX_ATTEMPTS, Request, Result, Sampler, Scheduler
+from afmesh.kernels.sizes import TOP_LOGPROBS
 from afmesh.runtime.engine_thread import EngineThread
 from afmesh.runtime.lifecycle import Changes, first_of
 from afmesh.v1 import attention_pb2 as pb
 from afmesh.v1.attention_pb2_grpc import AttentionServicer
 
-_ENDS = {None: pb.END_UNSPECIFIED, "stop": pb.END_STOP, "length": pb.END_LENGTH, "failed": pb.END_FAILED}
+_ENDS = {
+    None: pb.END_UNSPECIFIED,
+    "stop": pb.END_STOP,
+    "length": pb.END_LENGTH,
+    "failed": pb.END_FAILED,
+    "invalid": pb.END_INVALID,
+}
+_REPORT_BYTES = 4 << 20  # a backlog of prompts' scores could pass gRPC's limit
 
 
 class _Router:
@@ -25,8 +35,16 @@ class _Router:
 
 class AttentionService(AttentionServicer):
     def __init__(
-        self, thread: EngineThread, scheduler: Scheduler, vocab_size: int, max_length: int, blocked: Callable[[], str]
+        self,
+        thread: EngineThread,
+        scheduler: Scheduler,
+        grammars: Grammars,
+        vocab_size: int,
+        max_length: int,
+        blocked: Callable[[], str],
     ) -> None:
+        self._grammars = grammars
+        self._compiling: dict[Request, asyncio.Task[None]] = {}
         self._thread = thread
         self._scheduler = scheduler
         self._vocab_size = vocab_size
@@ -63,13 +81,18 @@ class AttentionService(AttentionServicer):
             status = pb.Status(max_model_len=self._max_length, blocked=self._blocked(), requests=len(self._owners))
             if router.outputs or status != sent:
                 count, sent = len(router.outputs), status
-                await context.write(pb.Report(outputs=router.outputs, status=status))
+                while (report := pb.Report(outputs=router.outputs[:count], status=status)).ByteSize() > _REPORT_BYTES:
+                    if count == 1:
+                        break
+                    count //= 2
+                await context.write(report)
                 del router.outputs[:count]
                 self._unsent -= count
             else:
                 await self.changes.wait()
 
     def _accept(self, router: _Router, submit: pb.Submit) -> Request | None:
+        """The request, if it can start at once."""
         if problem := self._problem(router, submit):
             self._send(router, pb.Output(id=submit.id, end=pb.END_INVALID, error=problem))
             return None
@@ -77,32 +100,53 @@ class AttentionService(AttentionServicer):
         seed = given.seed - (given.seed >> 31 << 32)  # the same 32 bits, as the device's signed integer
         request = Request(
             tokens=[*submit.prompt, *submit.output],
-            max_length=len(submit.prompt) + submit.max_tokens,
+            max_length=len(submit.prompt) + max(submit.max_tokens, 1),
             stop_tokens=frozenset(submit.stop_token_ids),
             sampler=Sampler(given.temperature, given.top_p, given.min_p, min(given.top_k, self._vocab_size), seed),
         )
         router.requests[submit.id] = request
         self._owners[request] = router, submit.id
+        if submit.HasField("rules"):
+            request.rules = Rules(submit.rules, submit.prompt, request.stop_tokens)
+            request.unscored = range(1, len(submit.prompt) if submit.score_prompt else 0)
+            if submit.rules.grammar:
+                self._compiling[request] = asyncio.create_task(self._compile(request, request.rules, submit))
+                return None
         return request
+
+    async def _compile(self, request: Request, rules: Rules, submit: pb.Submit) -> None:
+        try:
+            rules.matcher = await self._grammars.matcher(submit.rules.grammar, list(submit.output))
+            rules.matched, rules.mask_words = len(request.tokens), self._grammars.mask_words
+            self._thread.post(partial(self._scheduler.add, request))
+        except GrammarError as error:
+            rules.error = str(error)
+            self.deliver([Result(request, None, "invalid")])
+        del self._compiling[request]
 
     def _problem(self, router: _Router, submit: pb.Submit) -> str:
         """The router has checked all this. It is checked again because a slip would take every stream down."""
-        sampler = submit.sampler
+        sampler, rules = submit.sampler, submit.rules
         if submit.id in router.requests:
             return "the request's id is in use"
-        if not submit.prompt or submit.max_tokens <= len(submit.output):
+        if not submit.prompt or max(submit.max_tokens, 1) <= len(submit.output):
             return "the request has no prompt, or nothing left to generate"
         if len(submit.prompt) + submit.max_tokens > self._max_length:
             return f"the request does not fit this worker's context of {self._max_length} tokens"
-        if max(max(submit.prompt), max(submit.output, default=0)) >= self._vocab_size:
+        lists = (submit.prompt, submit.output, submit.stop_token_ids, rules.logit_bias)
+        if max(max(tokens, default=0) for tokens in lists) >= self._vocab_size:
             return f"a token id is not below {self._vocab_size}"
         if not (0 <= sampler.temperature < math.inf and 0 < sampler.top_p <= 1 and 0 <= sampler.min_p <= 1):
             return "a sampling parameter is out of range"
+        if rules.logprobs > TOP_LOGPROBS or (submit.score_prompt and not rules.HasField("logprobs")):
+            return "the number of log-probabilities is missing or out of range"
         return ""
 
     def _cancel(self, router: _Router, ids: list[int]) -> None:
         for request in [router.requests.pop(request_id) for request_id in ids if request_id in router.requests]:
             del self._owners[request]
+            if compiling := self._compiling.pop(request, None):
+                compiling.cancel()
             self._thread.post(partial(self._scheduler.remove, request))
 
     def _send(self, router: _Router, output: pb.Output) -> None:
@@ -111,12 +155,16 @@ class AttentionService(AttentionServicer):
 
     def deliver(self, results: list[Result]) -> None:
         """Takes a step's results, on the event loop."""
-        for request, token, ending in results:
+        for request, token, ending, scores in results:
             if (owner := self._owners.get(request)) is None:  # cancelled meanwhile
                 continue
             router, request_id = owner
             output = pb.Output(id=request_id, token=token, end=_ENDS[ending], cached_tokens=request.cached or 0)
-            if ending == "failed":
+            if scores:
+                output.scores.MergeFrom(pb.Scores(**scores._asdict()))
+            if ending == "invalid" and request.rules:
+                output.error = request.rules.error
+            elif ending == "failed":
                 output.error = f"an FFN worker failed {MAX_ATTEMPTS} times in a row during one step of this request"
             self._send(router, output)
             if ending:

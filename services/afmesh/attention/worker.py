@@ -10,6 +10,7 @@ import torch
 from afmesh.attention import memory
 from afmesh.attention.colocated import LocalRoute
 from afmesh.attention.engine import Engine
+from afmesh.attention.grammars import Grammars
 from afmesh.attention.pages import PagePool
 from afmesh.attention.runner import Runner
 from afmesh.attention.scheduler import Scheduler
@@ -49,6 +50,8 @@ class AttentionWorker:
         worker.declare_memory(
             spec.attention_parameters + self._colocated * shard_parameters(spec, whole), self._working
         )
+        # Now, because reading a vocabulary holds the GIL for up to a second.
+        grammars = await asyncio.to_thread(Grammars, self._mesh.source, self._mesh.config.tokenizer, spec.vocab_size)
         decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels))
         if self._colocated:
             self._shard = await worker.load(lambda: FfnShard(spec, whole, worker.weights, worker.kernels))
@@ -73,8 +76,9 @@ class AttentionWorker:
 
         ffn = await self._reach_ffn(lanes, budget)
         scheduler = Scheduler(PagePool(pages), lanes, config.max_num_seqs, budget, config.enable_prefix_caching)
+        blocked = self._pool.missing if self._pool else lambda: ""
         service = self._service = AttentionService(
-            worker.thread, scheduler, spec.vocab_size, max_length, self._pool.missing if self._pool else lambda: ""
+            worker.thread, scheduler, grammars, spec.vocab_size, max_length, blocked
         )
         runners = await worker.load(make_runners)
         self._engine = Engine(

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from afmesh.bench.config import BenchConfig
+from afmesh.cli.chat_config import ChatConfig
 from afmesh.cli.options import option, with_settings
 from afmesh.runtime.config import (
     DEFAULT_REGISTRY_PORT,
@@ -116,6 +117,15 @@ def ffn(worker: WorkerConfig, access: AccessConfig, registry: Registry = _REGIST
     from afmesh.ffn import service
 
     run_service("ffn", lambda stop: service.run(stop, registry, device, worker, access))
+
+
+@app.command()
+@with_settings
+def chat(config: ChatConfig) -> None:
+    """Talk to a running mesh. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    from afmesh.cli import chat as client
+
+    raise typer.Exit(client.main(config))
 
 
 @app.command()

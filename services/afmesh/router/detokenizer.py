@@ -1,6 +1,6 @@
 """Tokens to text as they come: whole characters only, and nothing of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from afmesh.router.text import Tokenizer
 
@@ -10,15 +10,17 @@ _UNFINISHED = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], shown: Collection[int] = ()) -> None:
+        """Special tokens have no text, but for those that are `shown`."""
         self._tokenizer = tokenizer
+        self._shown = shown
         self._window = [token for token in prompt[-_CONTEXT:] if tokenizer.is_text(token)]
         self._context = len(self._window)
         self._given = len(tokenizer.decode(self._window).rstrip(_UNFINISHED))
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if not self._tokenizer.is_text(token):
+        if not self._tokenizer.is_text(token) and token not in self._shown:
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)

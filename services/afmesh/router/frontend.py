@@ -6,31 +6,30 @@ import logging
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from afmesh.membership.client import Membership
 from afmesh.models.source import ModelSource
+from afmesh.models.vocabulary import end_tokens, tokenizer_source
+from afmesh.router.chat import Chat, Markup
 from afmesh.router.generation import Generation, Job, supervise
+from afmesh.router.grammar_checks import GrammarChecks
+from afmesh.router.grammars import build_grammar
 from afmesh.router.params import SamplingParams, naming_the_parameter
 from afmesh.router.text import Tokenizer
 from afmesh.router.workers import Workers
 from afmesh.runtime.config import FrontConfig
 from afmesh.runtime.errors import InvalidRequest, Overloaded, StartupError, Unavailable, UnknownModel
-from afmesh.v1.attention_pb2 import Sampler
+from afmesh.v1.attention_pb2 import Rules, Sampler
 
 log = logging.getLogger(__name__)
 
 MAX_JOBS = 1024  # prompts times n, in one request
+MAX_PROMPT_LOGPROBS = 1 << 21  # numbers, in one request
+MAX_TOKENIZED = 1 << 21  # characters for /tokenize, and tokens for /detokenize
 _GREEDY_BELOW = 1e-5  # for temperature and top_p
 _INLINE_CHARACTERS = 2000  # shorter texts are tokenized faster than a thread starts
-_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 Prompt = str | list[int] | Chat
 
@@ -39,29 +38,17 @@ class Frontend:
     def __init__(self, mesh: Membership, config: FrontConfig) -> None:
         self.mesh = mesh
         self.model_name = mesh.config.served_model_name
-        other = mesh.config.tokenizer
-        self.tokenizer = Tokenizer(ModelSource.pin(other, "tokenizer_config.json") if other else mesh.source)
+        self.tokenizer = Tokenizer(tokenizer_source(mesh.source, mesh.config.tokenizer), config.chat_template)
         self.workers = Workers(mesh)
         self.generations: set[Generation] = set()
         self.draining = False
         self._config = config
         self._vocab_size = mesh.spec.vocab_size
         self._held_choices = 0
-        self._eos, self._defaults = self._read_generation_config(mesh.source)
-
-    def _read_generation_config(self, source: ModelSource) -> tuple[list[int], SamplingParams]:
-        given = source.read_json("generation_config.json")
-        listed = [given.get("eos_token_id"), source.read_json("config.json").get("eos_token_id")]
-        named = [token for item in listed for token in (item if isinstance(item, list) else [item])]
-        eos = {token for token in (*named, self.tokenizer.eos_token_id) if type(token) is int and token >= 0}
-        defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
-        if defaults:
-            log.info("sampling defaults from generation_config.json: %s", defaults)
-        try:
-            with naming_the_parameter():
-                return sorted(eos), SamplingParams(**defaults)
-        except InvalidRequest as error:
-            raise StartupError(f"generation_config.json: {error}") from None
+        self._eos = end_tokens(mesh.source, self._vocab_size, self.tokenizer.eos_token_id)
+        self._defaults = _model_defaults(mesh.source)
+        self._grammars = GrammarChecks(mesh.source, mesh.config.tokenizer, self._vocab_size)
+        self._markers = {text: token for text, token in self.tokenizer.markers.items() if token < self._vocab_size}
 
     async def run(self) -> None:
         await asyncio.gather(self.workers.run(), supervise(self.generations, self.workers))
@@ -92,12 +79,26 @@ class Frontend:
         stop_ids = [*(params.stop_token_ids or []), *([] if params.ignore_eos else self._eos)]
         stops = [stop for stop in params.stop or [] if stop]
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        jobs = []
+        jobs: list[Job] = []
+        rules, markup, scores = None, Markup(), 0
         for prompt in prompts:
             param = "messages" if isinstance(prompt, Chat) else "prompt"
-            tokens = await self._tokenize(prompt, param)
-            max_tokens = self._fit(len(tokens), params.max_tokens, default_max_tokens, param)
-            jobs += [Job(tokens, max_tokens, self._sampler(params, seed, i), stop_ids, stops) for i in range(n)]
+            given = await self._render(prompt) if isinstance(prompt, Chat) else prompt
+            tokens = await self._tokenize(given, param)
+            max_tokens = self._fit(len(tokens), params, default_max_tokens, param)
+            if isinstance(prompt, Chat):
+                markup = self.tokenizer.template.markup(prompt, str(given))
+            if not jobs:  # only plain prompts come several at a time
+                rules = await self._rules(params, markup)
+            echo = None
+            if params.echo:
+                echo = given if isinstance(given, str) else await asyncio.to_thread(self.tokenizer.decode, tokens)
+                scores += 0 if (top := params.alternatives()) is None else n * len(tokens) * (1 + top)
+                if scores > MAX_PROMPT_LOGPROBS:
+                    message = f"echo and logprobs ask for over {MAX_PROMPT_LOGPROBS} log-probabilities of prompts"
+                    raise InvalidRequest(message, param="logprobs")
+            samplers = [self._sampler(params, seed, choice) for choice in range(n)]
+            jobs += [Job(tokens, max_tokens, sampler, stop_ids, stops, rules, markup, echo) for sampler in samplers]
         return jobs
 
     @contextmanager
@@ -114,6 +115,19 @@ class Frontend:
             self.generations.remove(generation)
             self._held_choices -= len(jobs)
 
+    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
+        """For counting, so the text need not fit the context."""
+        param, text = ("messages", await self._render(prompt)) if isinstance(prompt, Chat) else ("prompt", prompt)
+        if len(text) > MAX_TOKENIZED:
+            raise InvalidRequest(f"{param} has {len(text)} characters, and the limit is {MAX_TOKENIZED}", param=param)
+        return await self._encode(text, param == "prompt" if add_special_tokens is None else add_special_tokens)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        if len(tokens) > MAX_TOKENIZED:
+            raise InvalidRequest(f"tokens has {len(tokens)} ids, and the limit is {MAX_TOKENIZED}", param="tokens")
+        self._check_ids(tokens, "tokens", max(self._vocab_size, self.tokenizer.size))
+        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+
     def _check_room(self, choices: int) -> None:
         limit = self._config.max_concurrent_requests
         if choices > limit:
@@ -121,56 +135,93 @@ class Frontend:
         if self._held_choices + choices > limit:
             raise Overloaded(f"the router is holding its limit of {limit} requests; try again", code="queue_full")
 
-    async def _tokenize(self, prompt: Prompt, param: str) -> list[int]:
-        if isinstance(prompt, list):
-            tokens = prompt
-        else:
-            is_chat = isinstance(prompt, Chat)
-            text = (
-                await asyncio.to_thread(self.tokenizer.render, prompt.messages) if isinstance(prompt, Chat) else prompt
-            )
-            if not text:
-                raise InvalidRequest(f"{param} is empty", param=param)
-            if len(text) > self.workers.max_model_len * self.tokenizer.longest_token:
-                raise self._too_long(f"{param} has {len(text)} characters", param)
-            if len(text) < _INLINE_CHARACTERS:
-                tokens = self.tokenizer.encode(text, not is_chat)
-            else:
-                tokens = await asyncio.to_thread(self.tokenizer.encode, text, not is_chat)
-        if not tokens:
+    async def _render(self, chat: Chat) -> str:
+        return await asyncio.to_thread(self.tokenizer.template.render, chat)
+
+    async def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) < _INLINE_CHARACTERS:
+            return self.tokenizer.encode(text, add_special_tokens)
+        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
+
+    async def _tokenize(self, prompt: str | list[int], param: str) -> list[int]:
+        if isinstance(prompt, str) and len(prompt) > self.workers.max_model_len * self.tokenizer.longest_token:
+            raise self._too_long(f"{param} has {len(prompt)} characters", param)
+        tokens = await self._encode(prompt, param == "prompt") if isinstance(prompt, str) else prompt
+        if not prompt or not tokens:
             raise InvalidRequest(f"{param} is empty", param=param)
         self._check_ids(tokens, param)
         return tokens
 
-    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+    def _check_ids(self, tokens: Sequence[int], param: str, size: int = 0) -> None:
+        size = size or self._vocab_size
         for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                message = f"{param} has the token id {token}, and the model's ids are 0 to {self._vocab_size - 1}"
+            if not 0 <= token < size:
+                message = f"{param} has the token id {token}, and the model's ids are 0 to {size - 1}"
                 raise InvalidRequest(message, param=param)
 
-    def _fit(self, prompt: int, asked: int | None, default: int | None, param: str) -> int:
-        room = self.workers.max_model_len - prompt
-        if room < 1:
-            raise self._too_long(f"{param} has {prompt} tokens, which leaves no room for a reply", param)
+    def _fit(self, prompt: int, params: SamplingParams, default: int | None, param: str) -> int:
+        asked, room = params.max_tokens, self.workers.max_model_len - prompt
+        if asked == 0 and not params.echo:
+            raise InvalidRequest("max_tokens must be at least 1, except with echo", param="max_tokens")
         if asked is not None and asked > room:
-            raise self._too_long(f"{prompt} in {param} and {asked} in max_tokens make {prompt + asked}", "max_tokens")
-        return asked or min(default or room, room)
+            blamed = "max_tokens" if room > 0 else param
+            raise self._too_long(f"{prompt} in {param} and {asked} in max_tokens make {prompt + asked}", blamed)
+        if asked is None and room < 1:
+            raise self._too_long(f"{param} has {prompt} tokens, which leaves no room for a reply", param)
+        most = min(default or room, room) if asked is None else asked
+        if (params.min_tokens or 0) > most:
+            raise InvalidRequest(f"min_tokens is {params.min_tokens}, but max_tokens is {most}", param="min_tokens")
+        return most
 
     def _too_long(self, detail: str, param: str) -> InvalidRequest:
         message = f"the maximum context length is {self.workers.max_model_len} tokens, but {detail}"
         return InvalidRequest(message, param=param, code="context_length_exceeded")
 
-    def _sampler(self, params: SamplingParams, seed: int, choice: int) -> Sampler:
-        def value(name: str, fallback: float) -> Any:
-            return next(x for x in (getattr(params, name), getattr(self._defaults, name), fallback) if x is not None)
+    def _value(self, params: SamplingParams, name: str, fallback: float) -> Any:
+        return next(x for x in (getattr(params, name), getattr(self._defaults, name), fallback) if x is not None)
 
-        temperature, top_p = value("temperature", 1.0), value("top_p", 1.0)
+    def _sampler(self, params: SamplingParams, seed: int, choice: int) -> Sampler:
+        temperature, top_p = self._value(params, "temperature", 1.0), self._value(params, "top_p", 1.0)
         if min(temperature, top_p) < _GREEDY_BELOW:
             return Sampler(temperature=0, top_p=1)
         return Sampler(
             temperature=temperature,
             top_p=top_p,
-            top_k=min(max(value("top_k", 0), 0), self._vocab_size),
-            min_p=value("min_p", 0.0),
+            top_k=min(max(self._value(params, "top_k", 0), 0), self._vocab_size),
+            min_p=self._value(params, "min_p", 0.0),
             seed=int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=4).digest()),
         )
+
+    async def _rules(self, params: SamplingParams, markup: Markup) -> Rules | None:
+        """None unless something is asked, which keeps the request on the worker's fast path."""
+        bias = {int(token): value for token, value in (params.logit_bias or {}).items()}
+        self._check_ids(list(bias), "logit_bias")
+        if grammar := build_grammar(params.constraint(), markup, self._markers):
+            for name in ("min_tokens", "ignore_eos"):
+                if getattr(params, name):
+                    message = f"{name} cannot be combined with {grammar.param}: only the end can follow a finished text"
+                    raise InvalidRequest(message, param=name)
+            await self._grammars.check(grammar)
+        repetition = self._value(params, "repetition_penalty", 1.0)
+        rules = Rules(
+            presence_penalty=params.presence_penalty or 0,
+            frequency_penalty=params.frequency_penalty or 0,
+            repetition_penalty=None if repetition == 1 else repetition,
+            logit_bias=bias,
+            min_tokens=min(params.min_tokens or 0, self.workers.max_model_len),
+            grammar=grammar.expression if grammar else "",
+            logprobs=params.alternatives(),
+        )
+        return rules if rules.ByteSize() else None
+
+
+def _model_defaults(source: ModelSource) -> SamplingParams:
+    given = source.read_json("generation_config.json")
+    defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
+    if defaults:
+        log.info("sampling defaults from generation_config.json: %s", defaults)
+    try:
+        with naming_the_parameter():
+            return SamplingParams(**defaults)
+    except InvalidRequest as error:
+        raise StartupError(f"generation_config.json: {error}") from None

@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
+from afmesh.router.chat import Markup
+from afmesh.router.deltas import Delta, FinishReason, unpack_scores
 from afmesh.router.detokenizer import Detokenizer, StopStrings
+from afmesh.router.replies import ReplyParser
 from afmesh.router.text import Tokenizer
 from afmesh.router.workers import Workers, WorkerStream, prefix_hashes
 from afmesh.runtime.errors import InvalidRequest, RequestError, Unavailable
@@ -14,8 +16,6 @@ from afmesh.v1 import attention_pb2 as pb
 
 MAX_STRIKES = 2  # workers that may go down under a request, with no token in between
 _CHECK_SECONDS = 0.5
-
-FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,13 @@ class Job:
     sampler: pb.Sampler
     stop_token_ids: Sequence[int]
     stops: Sequence[str]
+    rules: pb.Rules | None = None
+    markup: Markup = Markup()
+    echo: str | None = None  # the prompt as text, if it is to come first
 
-
-class Delta(NamedTuple):
-    """What a choice has gained."""
-
-    choice: int
-    text: str
-    tokens: list[int]
-    finish_reason: FinishReason | None
+    @property
+    def scored(self) -> bool:
+        return self.rules is not None and self.rules.HasField("logprobs")
 
 
 class Choice:
@@ -51,21 +49,31 @@ class Choice:
         self._prefixes = prefix_hashes(job.prompt)
         self._request_id = 0
         self._strikes = 0
-        self._detokenizer = Detokenizer(tokenizer, job.prompt)
+        markup = job.markup
+        shown = {tokenizer.markers[marker] for marker in markup.markers if marker in tokenizer.markers}
+        # A grammar's text stands alone, even after a prompt that ends inside a character.
+        self._detokenizer = Detokenizer(
+            tokenizer, tokenizer.anchor if job.rules and job.rules.grammar else job.prompt, shown
+        )
         self._stops = StopStrings(job.stops)
-        self._text: list[str] = []
-        self._taken = 0
+        self._min_tokens = job.rules.min_tokens if job.rules else 0
+        self._parser = ReplyParser(markup) if markup != Markup() else None
+        self._delta = Delta(index, first=True, text=job.echo or "")
 
     def dispatch(self, workers: Workers) -> None:
         if (stream := workers.choose(self._prefixes)) is not None:
             self.cancel()
             job = self.job
+            if not self.tokens:
+                self._delta.prompt_logprobs.clear()  # the new worker starts over
             submit = pb.Submit(
                 prompt=job.prompt,
                 output=self.tokens,
                 max_tokens=job.max_tokens,
                 stop_token_ids=job.stop_token_ids,
                 sampler=job.sampler,
+                rules=job.rules,
+                score_prompt=job.scored and job.echo is not None and not self.tokens,
             )
             self.stream, self._request_id = stream, stream.submit(submit, self._prefixes, self)
 
@@ -79,17 +87,39 @@ class Choice:
             return self._generation.fail(
                 (InvalidRequest if output.end == pb.END_INVALID else Unavailable)(output.error)
             )
+        delta = self._delta
+        if not output.HasField("token"):
+            delta.prompt_logprobs += unpack_scores(output.scores)
+            return None
         if not self.tokens:
             self.cached_tokens = output.cached_tokens
-        self.tokens.append(output.token)
         self._strikes, self.stalled_since = 0, None
-        if output.end != pb.END_STOP:
-            self._text.append(self._stops.add(self._detokenizer.add(output.token)))
-        if output.end or self._stops.hit:
-            self._text.append(self._stops.held)
-            self.finish_reason = "length" if output.end == pb.END_LENGTH and not self._stops.hit else "stop"
+        if not self.job.max_tokens:
+            self.finish_reason = delta.finish_reason = "length"
+        else:
+            self.tokens.append(output.token)
+            delta.tokens.append(output.token)
+            if output.HasField("scores"):
+                delta.logprobs += unpack_scores(output.scores)
+            self._add_text(output)
+        if self.finish_reason:
             self.cancel()
         return self._generation.gained(self)
+
+    def _add_text(self, output: pb.Output) -> None:
+        text = "" if output.end == pb.END_STOP else self._detokenizer.add(output.token)
+        if len(self.tokens) > self._min_tokens:
+            text = self._stops.add(text)
+        if output.end or self._stops.hit:
+            text += self._stops.held
+            self.finish_reason = "length" if output.end == pb.END_LENGTH and not self._stops.hit else "stop"
+        if self._parser is None:
+            self._delta.text += text
+        else:
+            self._delta.add_parts(self._parser.feed(text, last=self.finish_reason is not None))
+            if self._parser.calls and self.finish_reason == "stop":
+                self.finish_reason = "tool_calls"
+        self._delta.finish_reason = self.finish_reason
 
     def on_lost(self, blame: bool) -> None:
         self.stream = None
@@ -100,8 +130,7 @@ class Choice:
             self._generation.place(self)
 
     def take(self) -> Delta:
-        delta = Delta(self.index, "".join(self._text), self.tokens[self._taken :], self.finish_reason)
-        self._text, self._taken = [], len(self.tokens)
+        delta, self._delta = self._delta, Delta(self.index)
         return delta
 
 
@@ -162,6 +191,16 @@ class Generation:
                 self.place(choice)
             if now - choice.stalled_since > self._patience and (missing := self._workers.missing()):
                 self.fail(Unavailable(f"waited {self._patience:g} s for {missing}"))
+
+    async def whole(self) -> list[Delta]:
+        """Each choice in one piece. In place of `deltas`."""
+        while not all(choice.finish_reason for choice in self.choices):
+            if self._error is not None:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        self.completion_tokens = sum(len(choice.tokens) for choice in self.choices)
+        return [choice.take() for choice in self.choices]
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Ends when every choice has finished, or raises after the last text that was generated."""

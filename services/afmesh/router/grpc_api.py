@@ -1,14 +1,15 @@
 """The public gRPC service, with standard health checking and reflection."""
 
+import asyncio
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from afmesh.router.frontend import Frontend, Prompt
-from afmesh.router.openai_requests import ChatRequest
-from afmesh.router.params import SamplingParams, naming_the_parameter
+from afmesh.router.frontend import Frontend
+from afmesh.router.grpc_messages import read_request, write_response
+from afmesh.router.openai_requests import INLINE_BYTES, MAX_BODY_BYTES
 from afmesh.runtime import errors
 from afmesh.v1 import inference_pb2 as pb
 from afmesh.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
@@ -17,28 +18,12 @@ SERVICE = "afmesh.v1.Inference"
 
 _STATUSES: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.TooLarge: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnknownModel: grpc.StatusCode.NOT_FOUND,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
-_FINISH_REASONS = {None: pb.FINISH_REASON_UNSPECIFIED, "stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _MAX_DETAIL = 1000  # characters: a status travels in a header, and clients refuse large ones
-
-
-def _prompts(request: pb.GenerateRequest) -> list[Prompt]:
-    match request.WhichOneof("prompt"):
-        case "text":
-            return [request.text]
-        case "token_ids":
-            return [list(request.token_ids.ids)]
-        case "messages":
-            messages = [{"role": item.role, "content": item.content} for item in request.messages.messages]
-            return ChatRequest.model_validate({"messages": messages}).prompts()
-    raise errors.InvalidRequest("one of text, token_ids and messages must be set")
-
-
-def _params(given: pb.SamplingParams) -> SamplingParams:
-    return SamplingParams.model_validate({f.name: list(x) if f.is_repeated else x for f, x in given.ListFields()})
 
 
 class InferenceService(InferenceServicer):
@@ -48,19 +33,17 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         frontend = self._frontend
         try:
-            frontend.check_model(request.model)
-            with naming_the_parameter():
-                prompts, params = _prompts(request), _params(request.sampling)
-            jobs = await frontend.prepare(prompts, params, None)
-            with frontend.generate(jobs, params.n) as generation:
+            if (size := request.ByteSize()) > MAX_BODY_BYTES:
+                raise errors.TooLarge(f"the request is over the limit of {MAX_BODY_BYTES} bytes")
+            parsed = read_request(request) if size < INLINE_BYTES else await asyncio.to_thread(read_request, request)
+            frontend.check_model(parsed.model)
+            jobs = await frontend.prepare(parsed.prompts(), parsed, None)
+            with frontend.generate(jobs, parsed.n) as generation:
                 unfinished = len(jobs)
                 async for delta in generation.deltas():
-                    response = pb.GenerateResponse(
-                        index=delta.choice,
-                        text=delta.text,
-                        token_ids=delta.tokens,
-                        finish_reason=_FINISH_REASONS[delta.finish_reason],
-                    )
+                    response = write_response(delta)
+                    if delta.first and not delta.choice % (parsed.n or 1):
+                        response.prompt_token_ids.extend(jobs[delta.choice].prompt)
                     if not (unfinished := unfinished - (delta.finish_reason is not None)):
                         response.usage.prompt_tokens = generation.prompt_tokens
                         response.usage.completion_tokens = generation.completion_tokens

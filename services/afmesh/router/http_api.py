@@ -1,7 +1,9 @@
 """The HTTP routes."""
 
+import asyncio
+import importlib.metadata
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -12,15 +14,27 @@ from starlette.types import Receive, Scope, Send
 
 from afmesh.router import metrics
 from afmesh.router.frontend import Frontend
+from afmesh.router.gateway_metrics import gateway_metrics
 from afmesh.router.generation import Job
-from afmesh.router.openai_requests import ChatRequest, CompletionRequest, OpenAiRequest
+from afmesh.router.openai_requests import (
+    INLINE_BYTES,
+    MAX_BODY_BYTES,
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    OpenAiRequest,
+    TokenizeRequest,
+)
 from afmesh.router.openai_responses import Responder, error_body
+from afmesh.router.openapi import describe_bodies
 from afmesh.runtime import rpc
 from afmesh.runtime.errors import InvalidRequest, RequestError, TooLarge, Unauthorized
 from afmesh.runtime.lifecycle import first_of
 from afmesh.v1.registry_pb2 import Member
 
-MAX_BODY_BYTES = 16 << 20
+B = TypeVar("B", bound=Body)
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -59,7 +73,7 @@ class _GenerationResponse(Response):
 
         try:
             with self._frontend.generate(self._jobs, self._request.n) as generation:
-                responder = Responder(self._request, generation, self._frontend.model_name)
+                responder = Responder(self._request, generation, self._frontend.model_name, self._frontend.tokenizer)
                 await first_of((stream if self._request.stream else whole)(responder), hang_up())
         except RequestError as error:
             await _error_response(error)(scope, receive, send)
@@ -89,7 +103,7 @@ def _describe(member: Member) -> dict[str, Any]:
 
 
 def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="afmesh", openapi_url=None)
+    app = FastAPI(title="afmesh", version=importlib.metadata.version("afmesh"), redoc_url=None)
     started = int(time.time())
 
     async def authorize(request: Request) -> None:
@@ -99,9 +113,14 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
 
     guarded = APIRouter(dependencies=[Depends(authorize)])
 
-    async def generate(request: Request, kind: type[OpenAiRequest]) -> Response:
-        parsed = kind.parse(await _read_body(request))
+    async def parse(request: Request, kind: type[B]) -> B:
+        body = await _read_body(request)
+        parsed = kind.parse(body) if len(body) < INLINE_BYTES else await asyncio.to_thread(kind.parse, body)
         frontend.check_model(parsed.model)
+        return parsed
+
+    async def generate(request: Request, kind: type[OpenAiRequest]) -> Response:
+        parsed = await parse(request, kind)
         return _GenerationResponse(
             frontend, parsed, await frontend.prepare(parsed.prompts(), parsed, kind.default_max_tokens)
         )
@@ -113,6 +132,18 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await generate(request, CompletionRequest)
+
+    @guarded.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        parsed = await parse(request, TokenizeRequest)
+        tokens = await frontend.tokenize(parsed.input(), parsed.add_special_tokens)
+        return JSONResponse(
+            {"count": len(tokens), "max_model_len": frontend.workers.max_model_len or None, "tokens": tokens}
+        )
+
+    @guarded.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return JSONResponse({"prompt": await frontend.detokenize((await parse(request, DetokenizeRequest)).tokens)})
 
     def model_card() -> dict[str, Any]:
         return {
@@ -139,7 +170,8 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
 
     @guarded.get("/metrics")
     async def scrape() -> Response:
-        return Response(await metrics.scrape(frontend), media_type=metrics.CONTENT_TYPE)
+        own = await metrics.scrape(frontend)
+        return Response(own + gateway_metrics(own, frontend.model_name), media_type=metrics.CONTENT_TYPE)
 
     @app.get("/health")
     async def health() -> Response:
@@ -156,4 +188,6 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
         return JSONResponse(error_body(InvalidRequest(error.detail))[1], error.status_code, error.headers)
 
     app.include_router(guarded)
+    bodies: dict[str, type[Body]] = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest}
+    describe_bodies(app, bodies | {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest})
     return app

@@ -1,15 +1,22 @@
 """A generation's deltas in OpenAI's shapes, whole or as a stream of events."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from afmesh.router.generation import Delta, Generation
+from afmesh.router.deltas import Delta
+from afmesh.router.generation import Generation
+from afmesh.router.logprobs import CompletionLogprobs, chat_logprobs
 from afmesh.router.openai_requests import ChatRequest, OpenAiRequest
+from afmesh.router.replies import Call
+from afmesh.router.text import Tokenizer
 from afmesh.runtime import errors
 
 Json = dict[str, Any]
+
+_INLINE_TOKENS = 256  # the logprobs of more are laid out on a thread, so that other streams go on
 
 _STATUSES: dict[type[errors.RequestError], tuple[int, str]] = {
     errors.InvalidRequest: (400, "invalid_request_error"),
@@ -26,8 +33,30 @@ def error_body(error: errors.RequestError) -> tuple[int, Json]:
     return status, {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
+def _call(call: Call, streamed: bool) -> Json:
+    """Clients join repeated strings, so only the arguments may come twice."""
+    shown: Json = {"index": call.index} if streamed else {}
+    if not call.id:
+        return shown | {"function": {"arguments": call.arguments}}
+    return shown | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _message(delta: Delta, streamed: bool) -> Json:
+    message: Json = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
+    if delta.reasoning:
+        message["reasoning"] = message["reasoning_content"] = delta.reasoning
+    if delta.calls:
+        message["tool_calls"] = [_call(call, streamed) for call in delta.calls.values()]
+    if not delta.text and (delta.calls or delta.reasoning):
+        message["content"] = None
+    return message
+
+
 class Responder:
-    def __init__(self, request: OpenAiRequest, generation: Generation, model: str) -> None:
+    def __init__(self, request: OpenAiRequest, generation: Generation, model: str, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._scored = generation.choices[0].job.scored
+        self._logprobs = [CompletionLogprobs(tokenizer, choice.job) for choice in generation.choices if self._scored]
         self._request = request
         self._generation = generation
         self._chat = isinstance(request, ChatRequest)
@@ -48,35 +77,34 @@ class Responder:
             "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         }
 
-    def _choice(self, delta: Delta, first: bool) -> Json:
+    def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
         if self._chat:
-            message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
-            choice["delta" if self._request.stream else "message"] = message
+            streamed = bool(self._request.stream)
+            choice["delta" if streamed else "message"] = _message(delta, streamed)
         else:
             choice["text"] = delta.text
+        if self._scored:
+            own = self._logprobs[delta.choice]
+            choice["logprobs"] = chat_logprobs(self._tokenizer, delta) if self._chat else own.add(delta)
         if self._request.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
 
+    async def _choices(self, deltas: list[Delta]) -> list[Json]:
+        if self._scored and sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > _INLINE_TOKENS:
+            return await asyncio.to_thread(list, map(self._choice, deltas))
+        return list(map(self._choice, deltas))
+
     async def whole(self) -> Json:
-        parts: list[list[Delta]] = [[] for _ in self._generation.choices]
-        async for delta in self._generation.deltas():
-            parts[delta.choice].append(delta)
-        joined = [
-            own[-1]._replace(text="".join(d.text for d in own), tokens=[token for d in own for token in d.tokens])
-            for own in parts
-        ]
-        return self._head | {"choices": [self._choice(delta, True) for delta in joined], "usage": self._usage()}
+        return self._head | {"choices": await self._choices(await self._generation.whole()), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Json]:
         """A failure is an event too: clients take a stream that merely ends for a complete one."""
         options = self._request.stream_options
-        begun: set[int] = set()
         try:
             async for delta in self._generation.deltas():
-                event = self._head | {"choices": [self._choice(delta, delta.choice not in begun)]}
-                begun.add(delta.choice)
+                event = self._head | {"choices": await self._choices([delta])}
                 yield event | {"usage": self._usage()} if options and options.continuous_usage_stats else event
         except errors.RequestError as error:
             yield error_body(error)[1]

@@ -1,34 +1,34 @@
-"""Text and messages to tokens, with the model's own tokenizer and chat template."""
+"""Text to tokens and back, with the model's own tokenizer."""
 
+import functools
+import re
 from collections.abc import Sequence
-from typing import Any
 
 from afmesh.models.source import ModelSource
-from afmesh.runtime.errors import InvalidRequest, StartupError
+from afmesh.models.vocabulary import is_marker, load_tokenizer
+from afmesh.router.chat import ChatTemplate
 
-_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+# Byte-level vocabularies spell a printable byte as its Latin-1 character, and number the others from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, source: ModelSource) -> None:
-        from transformers import AutoTokenizer
-
-        found = [path for name in _FILES if (path := source.find(name))]
-        if not any(path.name == "tokenizer.json" for path in found):
-            found = [path for name in _OLDER_FILES if (path := source.find(name))]
-        if not found:
-            raise StartupError(f"{source.name} has no tokenizer: name one with --tokenizer")
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(found[0].parent, trust_remote_code=False)
-        except Exception as error:  # whatever a damaged file makes the loader raise
-            raise StartupError(f"cannot load the tokenizer of {source.name}: {error}") from None
-        self._backend = self._tokenizer.backend_tokenizer
+    def __init__(self, source: ModelSource, chat_template: str | None = None) -> None:
+        tokenizer = load_tokenizer(source)
+        self.template = ChatTemplate(tokenizer, chat_template)
+        self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.eos_token_id: int | None = self._tokenizer.eos_token_id
-        self._special = {index for index, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        self.eos_token_id: int | None = tokenizer.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {index for index, token in added.items() if token.special}
+        self.markers: dict[str, int] = {t.content: index for index, t in added.items() if is_marker(t.content)}
         self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.size: int = self._backend.get_vocab_size()
+        self.anchor = self.encode("a", False)  # a context after which every token is spelled in full
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not stop the streams.
@@ -42,10 +42,11 @@ class Tokenizer:
         """False for special tokens, and for ids that only pad the logits."""
         return token not in self._special and self._backend.id_to_token(token) is not None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequest("this model has no chat template: use a plain prompt", param="messages")
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template is a program, and may raise anything at messages it does not expect
-            raise InvalidRequest(f"the chat template refused these messages: {error}", param="messages") from None
+    def _token_bytes(self, token: int) -> bytes:
+        """What a token stands for in the middle of a text, which may be a part of a character."""
+        text = self.decode([*self.anchor, token]).removeprefix(self.decode(self.anchor))
+        if "\ufffd" not in text or "\ufffd" in (piece := str(self._backend.id_to_token(token))):
+            return text.encode()
+        if byte := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")

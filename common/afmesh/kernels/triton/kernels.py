@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.triton import attention, experts, gating, norm, rotary, sampling
+from afmesh.kernels.triton import adjusting, attention, experts, gating, norm, rotary, sampling
 
 
 class TritonKernels(Kernels):
@@ -17,6 +17,7 @@ class TritonKernels(Kernels):
     swiglu = staticmethod(experts.swiglu)
     sum_choices = staticmethod(experts.sum_choices)
     experts = staticmethod(experts.experts)
+    adjust = staticmethod(adjusting.adjust)
     sample = staticmethod(sampling.sample)
 
     def stack(self, matrices: Iterable[Tensor]) -> Tensor:

@@ -1,0 +1,151 @@
+"""A conversation, and the template that turns it into a prompt and says how the model marks up its reply."""
+
+import inspect
+import json
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from jinja2 import TemplateSyntaxError
+
+from afmesh.runtime.errors import InvalidRequest, StartupError
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+THINK, END_THINK = "<think>", "</think>"
+Reasoning = Literal["no", "maybe", "begun"]
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How a family writes tool calls. Each is a JSON object with a name and arguments, or Qwen3-Coder's tags."""
+
+    name: str
+    openers: tuple[str, ...] = ()  # the first is the proper one. With none, calls can only begin a reply
+    closer: str = ""
+    listed: bool = False  # whether all calls share one opener, in a JSON list
+    separator: str = ", "
+    arguments_key: str = "arguments"
+
+
+# Each by a phrase of its templates.
+FORMATS = {
+    "<|tool_call|>": CallFormat("Granite", ("<|tool_call|>", "<tool_call>"), listed=True),
+    "<tool_call>": CallFormat("Qwen", ("<tool_call>",), "</tool_call>", separator="\n"),
+    '"parameters": dictionary': CallFormat("Llama", separator="; ", arguments_key="parameters"),
+}
+PLAIN_JSON = CallFormat("none", listed=True)  # for models that know no tools, and are held to it by a grammar
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The tools that a reply may call. Each is OpenAI's `function` object."""
+
+    functions: dict[str, Json] = field(default_factory=dict)
+    required: bool = False
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Json]
+    shown_tools: list[Json] = field(default_factory=list)
+    tools: Tools = Tools()
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What a reply may hold besides its answer."""
+
+    reasoning: Reasoning = "no"
+    format: CallFormat = PLAIN_JSON
+    tools: Tools = Tools()
+
+    @property
+    def markers(self) -> list[str]:
+        calls = [*self.format.openers, self.format.closer] if self.tools.functions else []
+        return [marker for marker in (*calls, *([] if self.reasoning == "no" else [THINK, END_THINK])) if marker]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, given: str | None) -> None:
+        """`tokenizer` is transformers', and `given` is `--chat-template`."""
+        self._tokenizer = tokenizer
+        if given is not None:
+            tokenizer.chat_template = _read_template(given)
+            self._check_syntax()
+        own = tokenizer.chat_template or ""
+        self._source: str = "".join(own.values()) if isinstance(own, dict) else own
+        self._format = next((found for phrase, found in FORMATS.items() if phrase in self._source), PLAIN_JSON)
+        # These would be taken as arguments of the renderer. One of them replaces the template itself.
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
+        marks = "yes" if END_THINK in self._source else "no"
+        log.info("chat template: tool-call format: %s; marks reasoning: %s", self._format.name, marks)
+
+    def _check_syntax(self) -> None:
+        try:
+            self._tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
+        except Exception as error:  # it compiles, and may only want other messages
+            log.warning("--chat-template refuses a lone user message: %s", error)
+
+    def render(self, chat: Chat) -> str:
+        if not self._source:
+            message = "this model has no chat template: use a plain prompt, or start the server with --chat-template"
+            raise InvalidRequest(message, param="messages")
+        if taken := self._reserved & chat.template_kwargs.keys():
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)}", param="chat_template_kwargs")
+        messages = chat.messages if "tool_calls" in self._source else list(map(self._spell_calls, chat.messages))
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, chat.shown_tools or None, tokenize=False, add_generation_prompt=True, **chat.template_kwargs
+            )
+            text.encode()
+        except Exception as error:  # a template is a program, and may raise anything at messages it does not expect
+            cause = str(error)[:500].encode(errors="replace").decode()
+            raise InvalidRequest(f"the chat template refused these messages: {cause}", param="messages") from None
+        return text
+
+    def _spell_calls(self, message: Json) -> Json:
+        """Writes earlier calls into the content, as the model did, for a template that would leave them out."""
+        if not message.get("tool_calls"):
+            return message
+        form = self._format
+        functions = [call["function"] for call in message["tool_calls"]]
+        calls = [
+            json.dumps({"name": function["name"], form.arguments_key: function["arguments"]}, ensure_ascii=False)
+            for function in functions
+        ]
+        opener = "".join(form.openers[:1])
+        text = form.separator.join(f"{opener}\n{call}\n{form.closer}" if form.closer else call for call in calls)
+        return message | {"content": message["content"] + (f"{opener}[{text}]" if form.listed else text)}
+
+    def markup(self, chat: Chat, prompt: str) -> Markup:
+        if chat.tools.functions and not chat.tools.required and self._format is PLAIN_JSON:
+            raise InvalidRequest(
+                'tool_choice "auto" needs a chat template with a known format for tool calls, and this one has none: '
+                'use "required" or name a tool',
+                param="tool_choice",
+            )
+        ending = prompt[-64:].rstrip()
+        reasoning: Reasoning = "begun" if ending.endswith(THINK) else "maybe"
+        if END_THINK not in self._source or ending.endswith(END_THINK):
+            reasoning = "no"
+        return Markup(reasoning, self._format, chat.tools)
+
+
+def _read_template(given: str) -> str:
+    if not os.path.isfile(given):
+        if "{{" not in given and "{%" not in given:
+            raise StartupError(f"--chat-template {given!r} is neither a file nor a Jinja template")
+        return given
+    try:
+        return Path(given).read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--chat-template: cannot read {given}: {error}") from None

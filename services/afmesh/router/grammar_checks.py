@@ -1,0 +1,85 @@
+"""Tries each new grammar before a worker sees it.
+
+Compiling can take exponential time or memory, or overflow the stack, and a thread cannot be stopped. So it is done in
+processes of their own, which start with the first grammar and end with the router.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+from afmesh.models.source import ModelSource
+from afmesh.router import grammar_trial
+from afmesh.router.grammars import Constraint
+from afmesh.runtime.errors import InvalidRequest, Overloaded, Unavailable
+
+MAX_WAITING = 256  # different grammars
+_PROCESSES = 2
+_KEPT = 4096  # verdicts
+_WAIT_SECONDS = 30
+
+
+class GrammarChecks:
+    def __init__(self, model: ModelSource, tokenizer: str, vocab_size: int) -> None:
+        self._setup = json.dumps([model.name, model.revision, tokenizer, vocab_size]).encode()
+        self._idle: list[asyncio.subprocess.Process] = []
+        self._turns = asyncio.Semaphore(_PROCESSES)
+        self._trials: dict[bytes, asyncio.Task[str]] = {}
+        self._verdicts: dict[bytes, str] = {}  # the least recently used first
+
+    async def check(self, grammar: Constraint) -> None:
+        key = hashlib.blake2b(grammar.expression.encode()).digest()
+        if (verdict := self._verdicts.pop(key, None)) is None:
+            if key not in self._trials:
+                if len(self._trials) >= MAX_WAITING:
+                    raise Overloaded(f"{MAX_WAITING} grammars are waiting to be compiled; try again", code="queue_full")
+                self._trials[key] = asyncio.create_task(self._try(grammar.expression))
+                self._trials[key].add_done_callback(lambda _: self._trials.pop(key))
+            verdict = await asyncio.shield(self._trials[key])
+        self._verdicts[key] = verdict
+        if len(self._verdicts) > _KEPT:
+            del self._verdicts[next(iter(self._verdicts))]
+        if verdict:
+            raise InvalidRequest(f"{grammar.param} cannot be enforced: {verdict}", param=grammar.param)
+
+    async def _try(self, grammar: str) -> str:
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS), self._turns:
+                self._idle = [process for process in self._idle if process.returncode is None]
+                return await self._ask(self._idle.pop() if self._idle else await self._start(), grammar)
+        except TimeoutError:
+            raise Overloaded(f"waited {_WAIT_SECONDS} s to compile a grammar; try again", code="queue_full") from None
+
+    async def _start(self) -> asyncio.subprocess.Process:
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", grammar_trial.__name__,
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its threads' buffers would count against the memory
+        )  # fmt: skip
+        assert process.stdin is not None
+        process.stdin.write(self._setup + b"\n")
+        return process
+
+    async def _ask(self, process: asyncio.subprocess.Process, grammar: str) -> str:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        try:
+            process.stdin.write(json.dumps(grammar).encode() + b"\n")
+            if line := await process.stdout.readline():
+                self._idle.append(process)
+                return str(json.loads(line))
+            code = await process.wait()
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            raise
+        if code == -signal.SIGALRM:
+            return f"it did not compile within {grammar_trial.COMPILE_SECONDS} s"
+        if code in (-signal.SIGABRT, -signal.SIGSEGV):
+            return "compiling it takes too much memory"
+        raise Unavailable(f"the process that compiles grammars ended with status {code}")

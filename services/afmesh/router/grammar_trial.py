@@ -1,0 +1,41 @@
+"""A process that compiles grammars for the router, and says what is wrong with them.
+
+It reads a JSON string a line, and writes one: the error, or an empty string.
+"""
+
+import json
+import resource
+import signal
+import sys
+
+from afmesh.models.source import ModelSource
+from afmesh.models.vocabulary import compile_grammar, grammar_error, grammar_vocabulary
+from afmesh.runtime.errors import StartupError
+from afmesh.runtime.lifecycle import hide_torch
+
+COMPILE_SECONDS = 5
+MEMORY_BYTES = 2 << 30
+
+
+def main() -> None:
+    hide_torch()
+    name, revision, tokenizer, vocab_size = json.loads(sys.stdin.readline())
+    try:
+        vocabulary = grammar_vocabulary(ModelSource(name, revision), tokenizer, vocab_size)
+    except (StartupError, ValueError) as error:
+        for _ in sys.stdin:
+            print(json.dumps(f"this model cannot follow a grammar: {error}"), flush=True)
+        return
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if most < 0 else min(MEMORY_BYTES, most), most))
+    for line in sys.stdin:
+        signal.alarm(COMPILE_SECONDS)  # the kernel keeps the deadline, so it holds even if the router has died
+        matcher = compile_grammar(vocabulary, json.loads(line))
+        matcher.compute_bitmask()
+        signal.alarm(0)
+        print(json.dumps(grammar_error(matcher)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Log-probabilities in OpenAI's two shapes."""
+
+import functools
+from typing import Any
+
+from afmesh.router.deltas import Delta, Logprob
+from afmesh.router.generation import Job
+from afmesh.router.text import Tokenizer
+
+Json = dict[str, Any]
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+@functools.cache
+def _spell(tokenizer: Tokenizer, token: int) -> str:
+    """A name that tells tokens apart, even those that are no text on their own."""
+    raw = tokenizer.token_bytes(token)
+    try:
+        return raw.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": _spell(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+    return {
+        "content": [
+            entry(token, own.logprob) | {"top_logprobs": list(map(entry, own.top_tokens, own.top_logprobs))}
+            for token, own in zip(delta.tokens, delta.logprobs, strict=True)
+        ]
+    }
+
+
+class CompletionLogprobs:
+    """For one choice: it keeps count of the characters that have been sent."""
+
+    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+        self._tokenizer = tokenizer
+        self._job = job
+        self._offset = 0
+
+    def add(self, delta: Delta) -> Json:
+        out: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if delta.first and (echo := self._job.echo) is not None:
+            for token, own in zip(self._job.prompt, [None, *delta.prompt_logprobs], strict=True):
+                # A special token has its place in the text, unless the tokenizer added it.
+                shown = self._tokenizer.is_text(token) or echo.startswith(_spell(self._tokenizer, token), self._offset)
+                self._append(out, token, own, shown)
+            self._offset = len(echo)
+        for token, own in zip(delta.tokens, delta.logprobs, strict=True):
+            self._append(out, token, own, self._tokenizer.is_text(token))
+        return out
+
+    def _append(self, out: Json, token: int, own: Logprob | None, shown: bool) -> None:
+        tokenizer, top = self._tokenizer, None
+        if own is not None:
+            pairs = (*zip(own.top_tokens, own.top_logprobs, strict=True), (token, own.logprob))
+            top = {_spell(tokenizer, other): logprob for other, logprob in pairs}
+        out["tokens"].append(_spell(tokenizer, token))
+        out["token_logprobs"].append(own and own.logprob)
+        out["top_logprobs"].append(top)
+        out["text_offset"].append(self._offset)
+        if shown:
+            self._offset += len(tokenizer.token_bytes(token).translate(None, _CONTINUATION_BYTES))

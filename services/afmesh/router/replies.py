@@ -1,0 +1,252 @@
+"""Takes a reply apart as it comes: reasoning, content and tool calls.
+
+The parser is a generator that yields whenever it needs more text. So what it finds cannot depend on how the text
+was cut, and a streamed reply equals an unstreamed one.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
+
+from afmesh.router.chat import END_THINK, THINK, Markup
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Emit = Callable[[str], None]
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen3-Coder's template writes these
+
+
+@dataclass
+class Call:
+    """A tool call, or what it has gained. Only the first part has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class Parts:
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: dict[int, Call] = field(default_factory=dict)
+
+
+class _Text:
+    """Text that is still arriving."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended = False
+
+    def peek(self) -> Reading[str]:
+        """The next character; empty at the end."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def skip_space(self) -> Reading[str]:
+        while (character := (yield from self.peek())).isspace():
+            self.at += 1
+        return character
+
+    def take(self, word: str) -> Reading[bool]:
+        """Passes whitespace and the word, or nothing at all."""
+        start = self.at
+        yield from self.skip_space()
+        while len(self.text) - self.at < len(word) and word.startswith(self.text[self.at :]) and not self.ended:
+            yield
+        found = self.text.startswith(word, self.at)
+        self.at = self.at + len(word) if found else start
+        return found
+
+    def until(self, markers: Sequence[str], emit: Emit, trim: bool = True) -> Reading[str]:
+        """Emits the text before the first marker, and returns that with the space before it; empty if none comes."""
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        longest = max(map(len, markers), default=0)
+        while True:
+            rest = self.text[self.at :]
+            if found := pattern.search(rest):
+                before = rest[: found.start()].rstrip() if trim else rest[: found.start()]
+                emit(before)
+                self.at += found.end()
+                return rest[len(before) : found.end()]
+            safe = rest
+            if markers and not self.ended:
+                starts = range(max(len(rest) - longest, 0), len(rest))
+                safe = rest[: next((at for at in starts if any(m.startswith(rest[at:]) for m in markers)), None)]
+                safe = safe.rstrip() if trim else safe
+            emit(safe)
+            self.at += len(safe)
+            if self.ended:
+                return ""
+            yield
+
+    def json_value(self, emit: Emit) -> Reading[None]:
+        """Emits one value as it comes. It only matches brackets: whether the rest is JSON is up to the model."""
+        depth, quoted, escaped = 0, False, False
+        yield from self.skip_space()
+        while (character := (yield from self.peek())) and (depth or quoted or character not in ",]}"):
+            self.at += 1
+            emit(character)
+            if quoted:
+                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+            else:
+                quoted, depth = character == '"', depth + (character in "[{") - (character in "]}")
+            if not depth and not quoted and character in '"]}':
+                return
+
+    def json_text(self) -> Reading[str]:
+        characters: list[str] = []
+        yield from self.json_value(characters.append)
+        return "".join(characters)
+
+
+class ReplyParser:
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._input = _Text()
+        self._parts = Parts()
+        self.calls = 0  # that were begun
+        self._reading = self._reply()
+
+    def feed(self, text: str, last: bool) -> Parts:
+        """What this text adds to the reply."""
+        self._input.text += text
+        self._input.ended = last
+        next(self._reading, None)
+        parts, self._parts = self._parts, Parts()
+        return parts
+
+    def _content(self, text: str) -> None:
+        self._parts.content.append(text)
+
+    def _begin_call(self, name: str) -> None:
+        if self._markup.tools.parallel or not self.calls:
+            self._parts.calls[self.calls] = Call(self.calls, f"call_{secrets.token_hex(12)}", name)
+        self.calls += 1
+
+    def _arguments(self, text: str) -> None:
+        index = self.calls - 1
+        if self._markup.tools.parallel or not index:
+            self._parts.calls.setdefault(index, Call(index)).arguments += text
+
+    def _reply(self) -> Reading[None]:
+        text, markup = self._input, self._markup
+        if markup.reasoning == "begun" or (markup.reasoning == "maybe" and (yield from text.take(THINK))):
+            yield from text.skip_space()
+            yield from text.until([END_THINK], lambda piece: self._parts.reasoning.append(piece))
+            yield from text.skip_space()
+        openers = markup.format.openers if markup.tools.functions else ()
+        if markup.tools.functions and not openers:
+            yield from self._calls()
+        while opener := (yield from text.until(openers, self._content)):
+            if not (yield from self._calls()):
+                self._content(opener)
+
+    def _calls(self) -> Reading[bool]:
+        """Reads a run of calls, or nothing at all."""
+        text, form = self._input, self._markup.format
+        start, before = text.at, self.calls
+        listed = yield from text.take("[")
+        while (yield from self._tagged_call()) or (yield from self._json_call()):
+            start = text.at
+            if not (yield from text.take(",")):
+                yield from text.take(";")
+        text.at = start
+        if self.calls > before:
+            if listed:
+                yield from text.take("]")
+            yield from text.take(form.closer)
+            yield from text.skip_space()
+        return self.calls > before
+
+    def _json_call(self) -> Reading[bool]:
+        text, fields, begun = self._input, dict[str, Any](), False
+        if not (yield from text.take("{")):
+            return False
+        while (yield from text.skip_space()) == '"':
+            key = _loads((yield from text.json_text()))
+            if not (begun or key in _KEYS) or not (yield from text.take(":")):
+                break
+            is_object = (yield from text.skip_space()) == "{"
+            if not begun and key in _ARGUMENT_KEYS and is_object and self._is_tool(fields.get("name")):
+                self._begin_call(fields["name"])
+                begun = True
+                yield from text.json_value(self._arguments)
+            else:
+                value = yield from text.json_text()
+                fields[key] = value if is_object else _loads(value)
+            yield from text.take(",")
+        closed = yield from text.take("}")
+        if not begun and closed and self._is_tool(fields.get("name")):
+            # The arguments came first, in a string, or not at all.
+            arguments = next((fields[key] for key in _ARGUMENT_KEYS if fields.get(key)), "{}")
+            self._begin_call(fields["name"])
+            self._arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
+            return True
+        return begun
+
+    def _is_tool(self, name: Any) -> bool:
+        """After an opener any name makes a call, so that the client can tell the model of its mistake."""
+        markup = self._markup
+        return isinstance(name, str) and bool(name) and (bool(markup.format.openers) or name in markup.tools.functions)
+
+    def _tagged_call(self) -> Reading[bool]:
+        """Qwen3-Coder's: `<function=NAME>`, then `<parameter=KEY>VALUE</parameter>` for each argument."""
+        text = self._input
+        if not self._markup.format.closer or not (yield from text.take("<function=")):
+            return False
+        name, whole = yield from self._up_to(">")
+        if not whole or not name:
+            return False
+        self._begin_call(name)
+        self._arguments("{")
+        schema, comma = self._markup.tools.functions.get(name, {}).get("parameters") or {}, ""
+        while (yield from text.take("<parameter=")):
+            key, _ = yield from self._up_to(">")
+            raw, whole = yield from self._up_to("</parameter>")
+            if not whole:
+                return True
+            value = _typed(raw.removeprefix("\n").removesuffix("\n"), schema, key)
+            self._arguments(comma + json.dumps({key: value}, ensure_ascii=False)[1:-1])
+            comma = ", "
+        yield from text.take("</function>")
+        self._arguments("}")
+        return True
+
+    def _up_to(self, marker: str) -> Reading[tuple[str, bool]]:
+        pieces: list[str] = []
+        found = yield from self._input.until([marker], pieces.append, trim=False)
+        return "".join(pieces), bool(found)
+
+
+def _loads(text: str) -> Any:
+    """The value if the text is JSON, and else the text."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return text
+
+
+def _typed(text: str, schema: dict[str, Any], key: str) -> Any:
+    """Tags do not quote strings, so only the schema can tell 7 from "7"."""
+    properties = schema.get("properties")
+    own = properties.get(key) if isinstance(properties, dict) else None
+    others = own.get("anyOf") if isinstance(own, dict) else None
+    named = [
+        item.get("type") for item in [own, *(others if isinstance(others, list) else [])] if isinstance(item, dict)
+    ]
+    types = [kind for item in named for kind in (item if isinstance(item, list) else [item])]
+    value = _PYTHON_WORDS[text] if text in _PYTHON_WORDS else _loads(text)
+    return text if "string" in types and not (value is None and "null" in types) else value
