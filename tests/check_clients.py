@@ -140,5 +140,7 @@ def test_granite_calls_a_tool_of_its_own_accord():
         assert message.tool_calls, message
         (call,) = message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        forced = api.chat.completions.create(messages=messages, tool_choice="required", **request).choices[0]
+        assert json.loads(forced.message.tool_calls[0].function.arguments) == {"city": "Oslo"}
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
         assert "17" in api.chat.completions.create(messages=messages, **request).choices[0].message.content

@@ -114,6 +114,7 @@ def test_the_context_can_be_filled_exactly(api):
         ("completions", {"prompt": "x" * 200_000}, "prompt"),
         ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
         ("completions", {"prompt": "a", "max_tokens": 2**40}, "max_tokens"),
+        ("completions", {"prompt": "a", "max_tokens": 10**100}, "max_tokens"),
         ("completions", {"prompt": "a", "temperature": -1}, "temperature"),
         ("completions", {"prompt": "a", "temperature": "hot"}, "temperature"),
         ("completions", {"prompt": "a", "top_p": 1.5}, "top_p"),
@@ -200,8 +201,8 @@ def test_models_health_and_mesh(api, mesh):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(
     ("prompts", "n", "waits"),
-    [([[5]], 100, False), (random_prompts(900), 1, False), (random_prompts(*[900] * 60), 1, True)],
-    ids=["decode", "prefill", "queued"],
+    [([[5]], 100, False), (random_prompts(*[900] * 60), 1, True)],
+    ids=["in decode", "in prefill and queued"],
 )
 def test_a_client_that_hangs_up_is_freed(mesh, prompts, n, waits, stream):
     before = mesh.metrics()["attention_tokens_total"]
@@ -258,6 +259,7 @@ def test_what_gateways_read(mesh):
     config = f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{now["attention_kv_pages"]:.0f}"}} 1'
     assert config in mesh.http.get("/metrics").text
     stream.close()
+    mesh.wait_idle()
 
 
 def test_nesting_has_a_limit(shared):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -125,12 +124,23 @@ def test_what_cannot_be_enforced_is_refused_before_the_stream(shared, asked, cau
 
 
 def test_a_schema_that_is_slow_to_compile_holds_up_nobody(shared):
-    # Intersecting these doubles the alternatives each time.
-    schema = {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]}
+    slow_schema = {
+        "type": "string",
+        "pattern": "(?i)" + r"[\x00-\x{10ffff}]" * 20_000,
+    }  # folds all of Unicode each time
     with ThreadPoolExecutor(1) as pool:
-        start = time.monotonic()
-        slow = pool.submit(ask, shared, guided_json=schema | {"type": "object"})
+        slow = pool.submit(ask, shared, guided_json=slow_schema)
         assert texts(shared, guided_choice=["meanwhile"]) == ["meanwhile"]
-        assert slow.result().status_code == 400
-    assert time.monotonic() - start < COMPILE_SECONDS + 5
-    assert texts(shared, guided_choice=["afterwards"]) == ["afterwards"]
+        assert not slow.done()
+    assert slow.result().status_code == 400
+    assert f"within {COMPILE_SECONDS} s" in slow.result().text
+
+
+def test_a_schema_that_overflows_the_compilers_stack_fails_alone(shared):
+    def chain(length):
+        links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+        return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+    refused = ask(shared, guided_json=chain(7000))
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "guided_json")
+    assert ask(shared, guided_json=chain(50), max_tokens=3).status_code == 200

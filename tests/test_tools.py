@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 
 import jsonschema
 import openai
@@ -51,7 +53,7 @@ def routers(marked_model, tmp_path_factory):
         clients = {"Qwen": first}
         for name in ("Granite", "Llama", "none"):
             port = free_port()
-            flags = ["--port", port, "--grpc-port", 0, "--chat-template", TEMPLATES[name]]
+            flags = ["--port", port, "--grpc-port", 0, "--recovery-timeout", 0, "--chat-template", TEMPLATES[name]]
             registry = first.members("registry")[0]["address"]
             stack.enter_context(Process("router", "--registry", registry, "--max-concurrent-requests", QUEUE, *flags))
             clients[name] = Client(f"http://127.0.0.1:{port}")
@@ -88,8 +90,11 @@ def checked_calls(choice):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_required_calls_streamed_or_not(api, name):
-    request = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 6, "temperature": 20}
+def test_required_calls_streamed_or_not(api, bias, name):
+    request = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 2, "temperature": 0.5, "frequency_penalty": 2}
+    # The bias makes it go on to another call, until the penalty has worn that away.
+    separator, lead = {"Qwen": ("\n", 12), "Llama": (";", 8)}.get(name, (",", 12))
+    request["logit_bias"] = bias({separator: lead})
     request["extra_body"] = {"chat_template_kwargs": {"thinking": "off"}}
     plain = api(name).create(**request).choices
     with api(name).stream(**request) as stream:
@@ -105,7 +110,7 @@ def test_required_calls_streamed_or_not(api, name):
         assert [delta.role for delta in deltas if delta.role] == ["assistant"]
         assert all(part.index is not None for part in parts)
         assert [part.index for part in parts if part.id or part.function.name] == list(range(len(own)))
-    single = api(name).create(**request, parallel_tool_calls=False).choices
+    single = api(name).create(**request | {"n": 1}, parallel_tool_calls=False).choices
     assert {len(checked_calls(choice)) for choice in single} == {1}
 
 
@@ -173,6 +178,17 @@ def test_a_full_queue_gets_a_429(api, routers):
     with pytest.raises(openai.RateLimitError, match=f"limit of {QUEUE}"):
         api("none").create(**ASK)
     stream.close()
+
+
+def test_the_client_sees_a_failure_in_the_middle_of_a_stream(routers):
+    client = routers["none"]
+    with openai.OpenAI(base_url=f"{client.url}/v1", api_key="unused") as api:
+        stream = api.chat.completions.create(**ASK, stream=True, extra_body={"ignore_eos": True})
+        next(stream)
+        os.kill(client.members("attention")[0]["pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="waited 0 s for an attention worker"):
+            list(stream)
+    wait_until(lambda: all(router.healthy() for router in routers.values()), "a new worker", 120)
 
 
 @pytest.mark.parametrize(("given", "cause"), [("missing.jinja", "neither a file"), ("{% if %}", "line 1")])

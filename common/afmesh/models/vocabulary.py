@@ -20,13 +20,13 @@ def tokenizer_source(model: ModelSource, other: str) -> ModelSource:
 
 
 def load_tokenizer(source: ModelSource) -> Any:
-    from transformers import AutoTokenizer
-
     found = [path for name in _FILES if (path := source.find(name))]
     if not any(path.name == "tokenizer.json" for path in found):
         found = [path for name in _OLDER_FILES if (path := source.find(name))]
     if not found:
         raise StartupError(f"{source.name} has no tokenizer: name one with --tokenizer")
+    from transformers import AutoTokenizer
+
     try:
         return AutoTokenizer.from_pretrained(found[0].parent, trust_remote_code=False)
     except Exception as error:  # whatever a damaged file makes the loader raise
@@ -49,7 +49,11 @@ def grammar_vocabulary(model: ModelSource, other: str, vocab_size: int) -> LLTok
     """The tokenizer as llguidance reads it: at least as wide as the logits. Raises ValueError if it cannot."""
     source = tokenizer_source(model, other)
     described = source.read_json("tokenizer.json") or json.loads(load_tokenizer(source).backend_tokenizer.to_str())
-    added = described["added_tokens"] = [token for token in described["added_tokens"] if token["id"] < vocab_size]
+    if "vocab" not in described.get("model", {}):
+        raise ValueError("its tokenizer.json has no vocabulary")
+    added = described["added_tokens"] = [
+        token for token in described.get("added_tokens", []) if token["id"] < vocab_size
+    ]
     name = source.read_json("tokenizer_config.json").get("eos_token")
     name = name.get("content") if isinstance(name, dict) else name
     if not (ends := end_tokens(model, vocab_size, next((t["id"] for t in added if t["content"] == name), None))):

@@ -53,7 +53,7 @@ class Runner:
         self._sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._results = [torch.zeros(sequences, dtype=torch.int32, pin_memory=on_gpu) for _ in range(self.depth)]
         self._hidden = decoder.embeddings.new_zeros((tokens, decoder.spec.hidden_size))
-        self._tail = Tail(decoder, self._hidden, self._sampled, len(cache.angles), bool(self._sizes))
+        self._tail = Tail(decoder, self._hidden, self._sampled, bool(self._sizes))
         self._step = 0
         self._route: AnyRoute | None = None
         self._graphs: dict[int, int] = {}

@@ -22,7 +22,7 @@ from afmesh.models.vocabulary import grammar_error
 from afmesh.runtime.graphs import GraphPool
 from afmesh.transport import cuda
 
-_EDITS_A_SEQUENCE = 8192  # on average, in a graph's buffers: about the distinct tokens in 100,000 of prose
+_EDITS_A_SEQUENCE = 8192  # on average, in a graph's buffers. A step with more runs eagerly
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 Rows = dict[Request, slice]
@@ -31,7 +31,7 @@ Rows = dict[Request, slice]
 class Tail:
     """Reads a lane's final hidden states, and writes its sampled tokens. Serves one step at a time."""
 
-    def __init__(self, decoder: Decoder, hidden: Tensor, sampled: Tensor, max_length: int, graphs: bool) -> None:
+    def __init__(self, decoder: Decoder, hidden: Tensor, sampled: Tensor, graphs: bool) -> None:
         self._decoder = decoder
         self._hidden = hidden
         self._sampled = sampled
@@ -48,7 +48,7 @@ class Tail:
         ]
         self._graphs: dict[int, int] = {}
         self._pool = GraphPool() if graphs else None
-        self._edits = sequences * min(width, max_length + _EDITS_A_SEQUENCE // 2, _EDITS_A_SEQUENCE)
+        self._edits = sequences * min(width, _EDITS_A_SEQUENCE)
         if graphs:
             shapes = [(sequences,), (sequences + 1,), (sequences, self._words), *[(self._edits + 1,)] * 3]
             kinds = list(zip(shapes, [torch.int32] * 4 + [torch.float32] * 2, strict=True))

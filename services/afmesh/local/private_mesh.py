@@ -21,7 +21,6 @@ _GROUPS = (
 )  # fmt: skip
 _OPTIONS = {"chat_template", "recovery_timeout", *(item.name for group in _GROUPS for item in fields(group))}
 _READY = re.compile(r"is serving .* \(gRPC: (\S+)\)")
-_LOGGED = re.compile(r"\d\d:\d\d:\d\d ")
 _STOP_SECONDS = 3.0
 
 
@@ -59,15 +58,16 @@ class PrivateMesh:
             return self._news.put(error)
         assert process.stdout is not None
         last: deque[str] = deque(maxlen=1)
+        in_banner = False  # it tells how to call a server, which is of no use here
         with process.stdout:
-            for line in process.stdout:
+            for line in filter(str.strip, process.stdout):
                 if ready := _READY.search(line):
                     self._news.put(ready[1])
-                elif _LOGGED.match(line):
+                if not (in_banner := bool(ready) or (in_banner and line.startswith(" "))):
                     # Not through sys.stderr, whose lock a daemon thread must not hold as the interpreter exits.
                     with contextlib.suppress(OSError):
                         os.write(2, line.encode())
-                last += [line.strip()] if line.strip() else []
+                last.append(line.strip())
         cause = "".join(last).rpartition("cannot start: ")[2]
         return self._news.put(StartupError(cause or f"the mesh exited with status {process.wait()}"))
 

@@ -208,7 +208,7 @@ class Frontend:
             frequency_penalty=params.frequency_penalty or 0,
             repetition_penalty=None if repetition == 1 else repetition,
             logit_bias=bias,
-            min_tokens=min(params.min_tokens or 0, self.workers.max_model_len),
+            min_tokens=params.min_tokens or 0,
             grammar=grammar.expression if grammar else "",
             logprobs=params.alternatives(),
         )

@@ -78,8 +78,8 @@ class GrammarChecks:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             raise
-        if code == -signal.SIGALRM:
+        if code == -signal.SIGPROF:
             return f"it did not compile within {grammar_trial.COMPILE_SECONDS} s"
         if code in (-signal.SIGABRT, -signal.SIGSEGV):
-            return "compiling it takes too much memory"
+            return "it is nested too deeply, or takes too much memory to compile"
         raise Unavailable(f"the process that compiles grammars ended with status {code}")

@@ -7,14 +7,16 @@ import json
 import resource
 import signal
 import sys
+import threading
 
 from afmesh.models.source import ModelSource
 from afmesh.models.vocabulary import compile_grammar, grammar_error, grammar_vocabulary
 from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import hide_torch
 
-COMPILE_SECONDS = 5
+COMPILE_SECONDS = 5  # of CPU time, so that a busy host does not change the verdict
 MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 1 << 20  # less than any of a worker's threads has, so that what passes here cannot overflow there
 
 
 def main() -> None:
@@ -30,12 +32,13 @@ def main() -> None:
     most = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if most < 0 else min(MEMORY_BYTES, most), most))
     for line in sys.stdin:
-        signal.alarm(COMPILE_SECONDS)  # the kernel keeps the deadline, so it holds even if the router has died
+        signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)  # the kernel ends it, even if the router has died
         matcher = compile_grammar(vocabulary, json.loads(line))
         matcher.compute_bitmask()
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(grammar_error(matcher)), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=main).start()

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from afmesh.kernels.sizes import TOP_LOGPROBS
 from afmesh.router.chat import Chat, Json, Tools
-from afmesh.router.frontend import Prompt
+from afmesh.router.frontend import MAX_JOBS, Prompt
 from afmesh.router.params import JsonObject, SamplingParams, Strict, naming_the_parameter
 from afmesh.runtime.errors import InvalidRequest
 
@@ -116,7 +116,7 @@ class CompletionRequest(OpenAiRequest):
 
         if is_one(self.prompt):
             return [self.prompt]
-        if isinstance(self.prompt, list) and all(map(is_one, self.prompt)):
+        if isinstance(self.prompt, list) and all(map(is_one, self.prompt[:MAX_JOBS])):  # more are refused anyway
             return self.prompt
         raise InvalidRequest("prompt must be a string, a list of token ids, or a list of either", param="prompt")
 
@@ -188,7 +188,7 @@ class ChatRequest(OpenAiRequest, Conversation):
     adds_special_tokens: ClassVar[bool] = False
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=TOP_LOGPROBS)
     tool_choice: Annotated[

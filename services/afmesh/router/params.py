@@ -89,8 +89,8 @@ class ResponseFormat(Strict):
 class SamplingParams(Strict):
     """None always means the default."""
 
-    max_tokens: int | None = Field(None, ge=0, description="Zero only with `echo`.")
-    min_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=0, lt=2**63, description="Zero only with `echo`.")
+    min_tokens: int | None = Field(None, ge=0, lt=2**63)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
