@@ -13,44 +13,26 @@ from concurrent.futures import ThreadPoolExecutor
 from afmesh.bench.config import BenchConfig
 from afmesh.bench.load import run_load
 from afmesh.bench.report import summarize
+from benchmarks.load import bench, counters_during, row
 from benchmarks.shapes import SPEC, decode_bytes, shape_folder
 from support.mesh import serve, wait_until
 
 CONTEXT = 1024
 
 
-def bench(client, **settings):
-    report = summarize(asyncio.run(run_load(BenchConfig(client.url, timeout=30, **settings))))
-    assert not report["errors"], report["errors"]
-    return report
-
-
-def decode(client, streams, output=256):
+def decode(client, streams):
     """Figures for the time in which all streams decode, with the FFN's counters read inside it."""
-    start = client.metrics()["attention_tokens_total"]
+    output = 256 if streams > 1 else 512
     prompt = CONTEXT - output // 2
     with ThreadPoolExecutor() as pool:
         running = pool.submit(bench, client, max_concurrency=streams, input_len=prompt, output_len=output)
-
-        def counters_at(generated):
-            def reached():
-                time.sleep(0.1)
-                now = client.metrics()
-                return (
-                    running.done() or now["attention_tokens_total"] - start > streams * (prompt + generated)
-                ) and now
-
-            return wait_until(reached, "the streams to advance", 120)
-
-        before, after = counters_at(output // 4), counters_at(output // 2)
+        change = counters_during(client, running, streams * (prompt + output // 5), streams * (prompt + output // 3))
         steady = running.result()["steady_decode"]
-    batches = max(after["ffn_batches_total"] - before["ffn_batches_total"], 1)
-    touched, frames = (after[name] - before[name] for name in ("ffn_experts_touched_total", "ffn_frames_total"))
-    return steady | {"experts": touched / batches, "frames": frames / batches}
-
-
-def row(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
+    batches = change["ffn_batches_total"]
+    return steady | {
+        "experts": change["ffn_experts_touched_total"] / batches,
+        "frames": change["ffn_frames_total"] / batches,
+    }
 
 
 def decode_row(name, client, streams, bandwidth):

@@ -36,11 +36,11 @@ def free_port():
 
 
 class Process:
-    def __init__(self, *arguments, env=None, command=AFMESH, cwd=None):
+    def __init__(self, *arguments, env=None, command=AFMESH, **popen):
         self._log = tempfile.NamedTemporaryFile("ab", suffix=".log")  # noqa: SIM115
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | (env or {})
         self.popen = subprocess.Popen(
-            [*command, *map(str, arguments)], stdout=self._log, stderr=self._log, env=environment, cwd=cwd
+            [*command, *map(str, arguments)], stdout=self._log, stderr=self._log, env=environment, **popen
         )
         self.pid = self.popen.pid
 
@@ -71,6 +71,7 @@ class Process:
                     if {"attention", "ffn"} & set(child.cmdline()):
                         child.send_signal(signal.SIGUSR1)  # their stacks go to the log
                 time.sleep(0.3)
+        self.popen.send_signal(signal.SIGCONT)
         self.popen.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(2 if kind else 20)
@@ -161,6 +162,8 @@ class HandMadeMesh(contextlib.ExitStack):
 
     def __init__(self, model, *registry_flags, device="cpu", env=None):
         super().__init__()
+        self.processes = {}
+        self.registry_host = "127.0.0.1"
         self.registry_port, self.http_port = free_port(), free_port()
         self.client = Client(f"http://127.0.0.1:{self.http_port}")
         self._registry_arguments = (model, "--port", self.registry_port, *registry_flags)
@@ -172,8 +175,22 @@ class HandMadeMesh(contextlib.ExitStack):
             "registry": self._registry_arguments,
             "router": ("--port", self.http_port, "--grpc-port", 0),
         }.get(role, ("--device", self._device))
-        join = () if role == "registry" else ("--registry", f"127.0.0.1:{self.registry_port}")
-        return self.enter_context(Process(role, *own, *join, *flags, env=self._env | popen.pop("env", {}), **popen))
+        join = () if role == "registry" else ("--registry", f"{self.registry_host}:{self.registry_port}")
+        process = self.enter_context(Process(role, *own, *join, *flags, env=self._env | popen.pop("env", {}), **popen))
+        self.processes[process.pid] = process
+        return process
+
+    def __exit__(self, *failure):
+        if failure[0] is None:  # otherwise each shows its log first
+            for process in self.processes.values():
+                process.popen.kill()
+        return super().__exit__(*failure)
+
+    def busiest(self, role):
+        """The worker of a role that has done the most."""
+        counter = {"ffn": "ffn_frames_total", "attention": "attention_tokens_total"}[role]
+        members = self.client.members(role, "ready")
+        return self.processes[max(members, key=lambda member: self.client.metrics(member["id"])[counter])["pid"]]
 
     def wait_ready(self, **counts):
         def ready():

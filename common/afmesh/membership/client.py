@@ -46,7 +46,7 @@ class Membership:
         start = reminded = time.monotonic()
         while True:
             try:
-                async with rpc.mesh_channel(registry) as channel:
+                async with rpc.mesh_channel(registry, access) as channel:
                     describe = RegistryStub(channel).Describe
                     config = await describe(DescribeRequest(), metadata=rpc.mesh_metadata(access), timeout=5)
                 break
@@ -55,7 +55,7 @@ class Membership:
                 if error.code() in _REFUSALS or now - start > REGISTRY_WAIT_SECONDS:
                     raise StartupError(f"the registry at {registry}: {error.details()}") from None
                 if now - reminded > 2:
-                    log.info("waiting for the registry at %s", registry)
+                    log.info("waiting for the registry at %s (%s)", registry, str(error.details()).rpartition(": ")[2])
                     reminded = now + 8
                 await asyncio.sleep(_RETRY_SECONDS)
         spec = await asyncio.to_thread(ModelSource(config.model, config.revision).spec)
@@ -110,7 +110,7 @@ class Membership:
                 preferred_dtype=preferred_dtype,
             )
             try:
-                async with rpc.mesh_channel(self.registry) as channel:
+                async with rpc.mesh_channel(self.registry, self.access) as channel:
                     call = RegistryStub(channel).Join(self._requests(first), metadata=rpc.mesh_metadata(self.access))
                     async for view in call:
                         if lost:

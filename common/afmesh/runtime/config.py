@@ -17,6 +17,11 @@ def flag(default: Any, help: str, *, secret: bool = False, **limits: float) -> A
     return field(default=default, repr=not secret, metadata={"help": help, "limits": limits})
 
 
+def _check_secret(name: str, secret: str | None) -> None:
+    if secret and not all("!" <= character <= "~" for character in secret):
+        raise StartupError(f"{name} travels in a header, so it must be printable ASCII without spaces")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """What the mesh serves. The registry holds it, and tells the other services."""
@@ -92,9 +97,16 @@ class FrontConfig:
     port: int = flag(8000, "HTTP port; 0 picks a free one.", min=0, max=65535)
     grpc_port: int | None = flag(None, "gRPC port. Default: the HTTP port + 1.", min=0, max=65535)
     api_key: str | None = flag(None, "Require this bearer token, except for health checks.", secret=True)
+    ssl_certfile: str | None = flag(None, "PEM certificate chain: switches on TLS for the HTTP and gRPC APIs.")
+    ssl_keyfile: str | None = flag(None, "Its private key, if that is in a file of its own.")
     chat_template: str | None = flag(None, "A Jinja chat template, or a file that holds one, in place of the model's.")
     max_concurrent_requests: int = flag(4096, "Most unfinished choices that a router holds; more get a 429.", min=1)
     recovery_timeout: float = flag(300.0, "Seconds that a request waits for a lost worker's replacement.", min=0)
+
+    def __post_init__(self) -> None:
+        _check_secret("--api-key", self.api_key)
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
 
     @property
     def effective_grpc_port(self) -> int:
@@ -108,6 +120,10 @@ class AccessConfig:
     """How services prove themselves to each other."""
 
     mesh_token: str | None = flag(None, "Shared secret of the mesh; required beyond loopback.", secret=True)
+    mesh_certfile: str | None = flag(None, "PEM key and certificate for the name afmesh: mutual TLS between services.")
+
+    def __post_init__(self) -> None:
+        _check_secret("--mesh-token", self.mesh_token)
 
 
 def to_environment(*groups: Any) -> dict[str, str]:

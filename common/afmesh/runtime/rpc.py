@@ -1,13 +1,16 @@
 """gRPC servers and channels, with the liveness and access rules that the whole mesh shares."""
 
+import functools
 import hmac
+import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
 
 from afmesh.runtime import network
-from afmesh.runtime.config import AccessConfig
+from afmesh.runtime.config import AccessConfig, FrontConfig
 from afmesh.runtime.errors import StartupError
 
 MAX_MESSAGE_BYTES = 32 << 20
@@ -54,8 +57,24 @@ class _RequireBearer(grpc.aio.ServerInterceptor):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the {self._name} is missing or wrong")
 
 
+@functools.cache
+def _read_pem(certfile: str, keyfile: str | None = None) -> tuple[bytes, bytes]:
+    """A key and its certificate chain. gRPC itself would report a bad pair only as a failure to bind."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
+        return Path(keyfile or certfile).read_bytes(), Path(certfile).read_bytes()
+    except OSError as error:
+        files = f"{certfile} and {keyfile}" if keyfile else certfile
+        raise StartupError(f"cannot load a certificate and its unencrypted key from {files}: {error}") from None
+
+
 def _server(
-    host: str, port: int, purpose: str, guard: _RequireBearer | None, options: list[tuple[str, int]]
+    host: str,
+    port: int,
+    purpose: str,
+    guard: _RequireBearer | None,
+    tls: grpc.ServerCredentials | None,
+    options: list[tuple[str, int]],
 ) -> tuple[grpc.aio.Server, int]:
     # By default gRPC shares a port that is taken, and says nothing.
     server = grpc.aio.server(
@@ -64,14 +83,18 @@ def _server(
     with network.bind(host, port, purpose, listen=False) as reserved:
         address = network.join_address(*reserved.getsockname()[:2])
         try:
-            return server, server.add_insecure_port(address)
+            return server, server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"cannot listen on {address} for {purpose}") from None
 
 
-def public_server(host: str, port: int, api_key: str | None) -> tuple[grpc.aio.Server, int]:
+def public_server(config: FrontConfig) -> tuple[grpc.aio.Server, int]:
     """A bound server for clients, and its port."""
-    return _server(host, port, "the gRPC API", _RequireBearer(api_key, "API key") if api_key else None, [])
+    guard = _RequireBearer(config.api_key, "API key") if config.api_key else None
+    tls = None
+    if config.ssl_certfile:
+        tls = grpc.ssl_server_credentials([_read_pem(config.ssl_certfile, config.ssl_keyfile)])
+    return _server(config.host, config.effective_grpc_port, "the gRPC API", guard, tls, [])
 
 
 def mesh_server(host: str, port: int, purpose: str, access: AccessConfig) -> tuple[grpc.aio.Server, int]:
@@ -82,11 +105,21 @@ def mesh_server(host: str, port: int, purpose: str, access: AccessConfig) -> tup
             "give every service the same AFMESH_MESH_TOKEN"
         )
     guard = _RequireBearer(access.mesh_token, "mesh token") if access.mesh_token else None
-    return _server(host, port, purpose, guard, _LIVENESS)
+    tls = None
+    if access.mesh_certfile:
+        key, certificate = _read_pem(access.mesh_certfile)
+        tls = grpc.ssl_server_credentials([(key, certificate)], certificate, require_client_auth=True)
+    return _server(host, port, purpose, guard, tls, _LIVENESS)
 
 
-def mesh_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=[*_LIVENESS, *_SIZES, *_CLIENT])
+def mesh_channel(address: str, access: AccessConfig) -> grpc.aio.Channel:
+    options = [*_LIVENESS, *_SIZES, *_CLIENT]
+    if not access.mesh_certfile:
+        return grpc.aio.insecure_channel(address, options)
+    # Members come and go on any address, so they all share one certificate, for one name.
+    key, certificate = _read_pem(access.mesh_certfile)
+    tls = grpc.ssl_channel_credentials(certificate, key, certificate)
+    return grpc.aio.secure_channel(address, tls, [*options, ("grpc.ssl_target_name_override", "afmesh")])
 
 
 def mesh_metadata(access: AccessConfig) -> tuple[tuple[str, str], ...]:

@@ -24,16 +24,20 @@ class Costs:
 
     def observe(self, rows: int, seconds: float) -> None:
         # Quick to fall and slow to rise, since outliers are all slow: a first compilation, a lost time slice.
-        known = self._seconds.get(rows.bit_length(), seconds)
-        self._seconds[rows.bit_length()] = known + (seconds - known) * (0.5 if seconds < known else 0.1)
+        size = rows.bit_length()
+        known = self._seconds.get(size, seconds)
+        self._seconds[size] = known = known + (seconds - known) * (0.5 if seconds < known else 0.1)
+        for smaller, stale in self._seconds.items():
+            if smaller < size and stale > known:
+                self._seconds[smaller] = known
 
     def __call__(self, rows: int) -> float:
         size = rows.bit_length()
         if size in self._seconds:
             return self._seconds[size]
-        # Unmeasured: as if all the time went to arithmetic, until the first such batch says otherwise.
+        # Unmeasured: as if all the time went to arithmetic. Unlike sizes then run apart, and so get measured.
         nearest = min(self._seconds, key=lambda known: abs(known - size), default=size)
-        return self._seconds.get(nearest, 0.0) * 2.0 ** max(size - nearest, 0)
+        return self._seconds.get(nearest, 0.0) * 2.0 ** (size - nearest)
 
 
 @dataclass(eq=False)

@@ -116,7 +116,7 @@ class FfnPool:
             link.close(peer.pid)
 
         link = await self._thread.call(make, self.chores.append)
-        async with rpc.mesh_channel(peer.address) as channel:
+        async with rpc.mesh_channel(peer.address, self._mesh.access) as channel:
             try:
                 ended = await self._open(channel, link, lane, shard, changed)
                 await self._thread.call(lambda: self._serve(lane, shard, link), self.chores.append)

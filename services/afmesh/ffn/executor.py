@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from afmesh.kernels.types import Routed
@@ -34,15 +35,22 @@ class Executor(Protocol):
 class HostExecutor:
     def __init__(self, shard: FfnShard) -> None:
         self._shard = shard
+        self._frames: Frames = ()
 
     def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
-        pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
-        hidden, experts, weights = (torch.cat(column) for column in zip(*pieces, strict=True))
-        served = self._shard.served_ids(layer)
-        experts = torch.where((experts >= served.start) & (experts < served.stop), experts - served.start, -1)
-        out = self._shard.forward(layer, Routed(hidden, experts, weights))
-        for (link, rows), reply in zip(frames, out.split([rows for _, rows in frames]), strict=True):
-            link.mailbox.reply()[:rows] = reply
+        if frames != self._frames:  # in steady decode they are the same for every layer and step
+            self._frames = frames
+            self._pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
+            self._replies = [link.mailbox.reply()[:rows] for link, rows in frames]
+        hidden, experts, weights = (
+            self._pieces[0] if len(frames) == 1 else map(torch.cat, zip(*self._pieces, strict=True))
+        )
+        served, ids = self._shard.served_ids(layer), experts.numpy()
+        local = torch.from_numpy(np.where((ids >= served.start) & (ids < served.stop), ids - served.start, -1))
+        out, start = self._shard.forward(layer, Routed(hidden, local, weights)), 0
+        for reply in self._replies:
+            reply.copy_(out[start : start + len(reply)])
+            start += len(reply)
 
     def done(self) -> bool:
         return True

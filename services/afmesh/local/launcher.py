@@ -116,7 +116,7 @@ class Launcher:
         """Prints how to use the mesh, once every worker is ready and a request would succeed."""
         front = self._config.front
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(front.host, front.host)
-        url = f"http://{network.join_address(host, _port(self._http))}"
+        url = f"http{'s' if front.ssl_certfile else ''}://{network.join_address(host, _port(self._http))}"
         for child in self._children:
             if child.role in ("attention", "ffn"):
                 await child.ready()
@@ -151,8 +151,9 @@ def _port(held: socket.socket) -> int:
 
 
 async def _healthy(session: aiohttp.ClientSession, url: str) -> bool:
+    """The certificate goes unchecked: the socket is this process's own, and nothing secret is sent."""
     try:
-        async with session.get(f"{url}/health") as response:
+        async with session.get(f"{url}/health", ssl=False) as response:
             return response.status == 200
     except (aiohttp.ClientError, TimeoutError):
         return False

@@ -55,7 +55,7 @@ class _Snapshot(Collector):
 
 async def _measure(member: Member, access: AccessConfig) -> dict[str, float]:
     try:
-        async with rpc.mesh_channel(member.address) as channel:
+        async with rpc.mesh_channel(member.address, access) as channel:
             measure = MonitorStub(channel).Measure
             answer = await measure(MeasureRequest(), metadata=rpc.mesh_metadata(access), timeout=_ANSWER_SECONDS)
     except grpc.aio.AioRpcError:

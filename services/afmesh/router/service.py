@@ -37,7 +37,7 @@ async def run(
         listener = network.bind(config.host, config.port, "the HTTP API", listen=True)
     else:
         listener = socket.socket(fileno=http_fd)
-    grpc_server, grpc_port = rpc.public_server(config.host, config.effective_grpc_port, config.api_key)
+    grpc_server, grpc_port = rpc.public_server(config)
     address = network.join_address(config.host, listener.getsockname()[1])
 
     mesh = await unless_stopped(stop, Membership.find(registry, access))
@@ -46,6 +46,7 @@ async def run(
     await unless_stopped(stop, mesh.join("router", address))
     settings = uvicorn.Config(
         make_app(frontend, config.api_key), log_config=None, access_log=False, lifespan="off", ws="none",
+        ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile,
         timeout_keep_alive=120,  # longer than clients keep an idle connection, so that they close it first
     )  # fmt: skip
     http = _HttpServer(settings)

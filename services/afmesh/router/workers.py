@@ -6,6 +6,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -26,13 +27,14 @@ _TOKENS_WORTH_A_REQUEST = 256  # a cached prefix of this length makes up for one
 _MAX_PREFERENCE = 4
 _SUBMITS_A_MESSAGE = 16
 _CONNECT_SECONDS = 3.0
+_MAX_EXCUSES = 16
 
 
 class Listener(Protocol):
     def on_output(self, output: pb.Output) -> None: ...
 
     def on_lost(self, blame: bool) -> None:
-        """Its worker is gone. `blame` is false if the worker left in good order."""
+        """Its worker is gone. `blame` is false if this request cannot be the cause."""
 
 
 def prefix_hashes(prompt: Sequence[int]) -> list[int]:
@@ -51,6 +53,8 @@ class WorkerStream:
         self._prefixes: OrderedDict[int, None] = OrderedDict()
         self._submits: dict[int, pb.Submit] = {}
         self._cancels: list[int] = []
+        self._sent = 0  # the latest request that has gone out...
+        self.received = 0  # ...and the latest after which the worker was still heard from
         self._pending = asyncio.Event()
 
     def cost(self, prefixes: Sequence[int]) -> float:
@@ -79,12 +83,13 @@ class WorkerStream:
             await self._pending.wait()
             ids = list(itertools.islice(self._submits, _SUBMITS_A_MESSAGE))
             commands = pb.Commands(submit=[self._submits.pop(request_id) for request_id in ids], cancel=self._cancels)
-            self._cancels = []
+            self._cancels, self._sent = [], max(ids, default=self._sent)
             if not self._submits:
                 self._pending.clear()
             await call.write(commands)
 
     def receive(self, report: pb.Report) -> None:
+        self.received = self._sent
         for output in report.outputs:
             if listener := (self.listeners.pop if output.end else self.listeners.get)(output.id, None):
                 listener.on_output(output)
@@ -98,6 +103,7 @@ class Workers:
         self._mesh = mesh
         self._layout = Layout.of_mesh(mesh.spec, mesh.config)
         self._streams: dict[str, WorkerStream] = {}
+        self._excuses: WeakKeyDictionary[Listener, int] = WeakKeyDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         self.changes = Changes()  # in who can serve
         self.max_model_len = 0  # zero until a worker has been ready
@@ -127,7 +133,7 @@ class Workers:
                     self.changes.notify()
 
         try:
-            async with rpc.mesh_channel(stream.member.address) as channel:
+            async with rpc.mesh_channel(stream.member.address, self._mesh.access) as channel:
                 call = AttentionStub(channel).Serve(metadata=rpc.mesh_metadata(self._mesh.access))
                 await asyncio.wait_for(call.wait_for_connection(), _CONNECT_SECONDS)
                 await first_of(read(call), stream.write(call))
@@ -138,10 +144,15 @@ class Workers:
             orderly = stream.member.state == "draining"
             if not orderly:
                 log.warning("lost %s, with %d requests: %s", stream.member.id, len(stream.listeners), reason)
-            listeners, stream.listeners = list(stream.listeners.values()), {}
-            for listener in listeners:
-                listener.on_lost(blame=not orderly)
+            listeners, stream.listeners = stream.listeners, {}
+            for request_id, listener in listeners.items():
+                listener.on_lost(blame=not orderly and (request_id <= stream.received or not self._excuse(listener)))
             self.changes.notify()
+
+    def _excuse(self, listener: Listener) -> bool:
+        """A request is not at fault if its worker was dead already, as when a host takes several down at once."""
+        self._excuses[listener] = self._excuses.get(listener, 0) + 1
+        return self._excuses[listener] <= _MAX_EXCUSES
 
     def choose(self, prefixes: Sequence[int]) -> WorkerStream | None:
         return min(self._serving(), key=lambda stream: stream.cost(prefixes), default=None)

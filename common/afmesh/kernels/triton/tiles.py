@@ -31,13 +31,13 @@ def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Ti
     if like.element_size() == 4 or not _roomy(like.device):
         tile = Tile(16 if rows <= 16 else 64, 64, 32 if like.element_size() == 4 else 64, 4, 3)
         return tile, tile
-    if pairs <= 32:
-        return Tile(16, 32, 256, 4, 4), Tile(16, 32, 256, 4, 3)
+    if pairs <= 16:
+        return Tile(16, 16, 256, 2, 4), Tile(16, 64, 128, 4, 4)
     if rows <= 8:
-        return Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 3)
+        return Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)
     if rows <= 20:
-        return Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 3)
-    if rows <= 48:
+        return Tile(32, 64, 128, 4, 4), Tile(32, 64, 128, 4, 3)
+    if rows <= 80:
         return Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3)
     return Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)
 

@@ -1,0 +1,107 @@
+"""Serving figures on two CPU cores, through HTTP, in float32.
+
+python -m benchmarks.cpu [serving] [merging] [overlap]
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.load import bench, counters_during, row
+from support.mesh import AFMESH, HandMadeMesh, serve
+
+GRANITE, TOKENIZER = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS = 5
+
+# A dense model whose attention and FFN take about equally long.
+BALANCED = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 1024,
+    "hidden_size": 1536,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "max_position_embeddings": 1024,
+}
+
+
+def serving():
+    """The two meshes take turns, so that a noisy host affects both alike."""
+    started = time.monotonic()
+    with serve(GRANITE) as split:
+        row("ready, with the weights cached", f"{time.monotonic() - started:.1f} s")
+        processes = [psutil.Process(pid) for pid in (split.process.pid, *(m["pid"] for m in split.members()))]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(10)
+        row(
+            "idle, all five processes",
+            f"{(sum(sum(p.cpu_times()[:2]) for p in processes) - before) / 10:.1%} of a core",
+        )
+        with serve(GRANITE, "--colocated") as colocated:
+            for streams in (1, 16):
+                rates = [
+                    [
+                        bench(mesh, chat=True, max_concurrency=streams, output_len=48, seed=seed)["output_tokens_per_s"]
+                        for mesh in (split, colocated)
+                    ]
+                    for seed in range(100 * streams, 100 * streams + ROUNDS)
+                ]
+                medians = [
+                    f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})"
+                    for own in zip(*rates, strict=True)
+                ]
+                ratio = statistics.median(a / b for a, b in rates)
+                row(f"{streams} streams, tokens/s", "split {}, colocated {}".format(*medians), f"ratio {ratio:.2f}")
+        memory = {m["role"]: psutil.Process(m["pid"]).memory_info().rss / 2**30 for m in split.members()}
+        row("resident memory, GiB", ", ".join(f"{role} {size:.2f}" for role, size in memory.items()))
+
+
+def merging():
+    with serve(GRANITE, "--attention", 3) as client, ThreadPoolExecutor() as pool:
+        for streams in (3, 12):
+            load = {"max_concurrency": streams, "input_len": 8, "output_len": 90, "request_rate": streams / 2}
+            running = pool.submit(bench, client, **load)
+            change = counters_during(client, running, 50 * streams, 70 * streams)
+            row(
+                f"{streams} streams on 3 attention workers, started apart",
+                f"{change['ffn_frames_total'] / change['ffn_batches_total']:.2f} frames a batch",
+            )
+            running.result()
+
+
+def overlap():
+    folder = tempfile.mkdtemp(prefix="afmesh-shape-")
+    Path(folder, "config.json").write_text(json.dumps(BALANCED))
+    for microbatches in (1, 2, 3):
+        with (
+            HandMadeMesh(folder, "--load-format", "dummy", "--tokenizer", TOKENIZER) as mesh,
+            ThreadPoolExecutor() as pool,
+        ):
+            mesh.start("registry"), mesh.start("router")
+            mesh.start("attention", "--microbatches", microbatches, command=["taskset", "-c", "0", *AFMESH])
+            mesh.start("ffn", command=["taskset", "-c", "1", *AFMESH])
+            mesh.wait_ready()
+            streams = 4 * microbatches
+            running = pool.submit(
+                bench, mesh.client, max_concurrency=streams, input_len=4, output_len=70, vocab_size=1024
+            )
+            change = counters_during(mesh.client, running, 15 * streams, 55 * streams)
+            shares = (change[f"{side}_busy_seconds_total"] / change["seconds"] for side in ("attention", "ffn"))
+            rate = running.result()["steady_decode"]["tokens_per_s"]
+            row(
+                f"{microbatches} microbatches of 4",
+                "busy: attention {:.0%}, FFN {:.0%}".format(*shares),
+                f"{rate:.0f} tokens/s",
+            )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (serving, merging, overlap)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

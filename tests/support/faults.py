@@ -1,0 +1,84 @@
+"""Streams that keep running while something is done to the mesh."""
+
+import threading
+import time
+from itertools import pairwise
+
+import torch
+
+from support.checkpoints import random_prompts
+from support.mesh import wait_until
+
+TOKENS = 800 if torch.cuda.is_available() else 250  # enough for a fault to land in the middle
+SMALL = ("--kv-cache-memory-bytes", 32 << 20)
+
+
+def mixed_requests(client):
+    """Greedy, seeded and filtered, and one that ends at a stop string late in its text."""
+    prompts = random_prompts(7, 40, 100, seed=1)
+    seeded = {"temperature": 0.8, "seed": 5}
+    text = client.complete(prompts[2], TOKENS, **seeded)["choices"][0]["text"]
+    return [
+        (prompts[0], {}),
+        (prompts[1], seeded | {"top_p": 0.9, "top_k": 50}),
+        (prompts[2], seeded | {"stop": text[-40:-28]}),
+    ]
+
+
+class Stream(threading.Thread):
+    def __init__(self, client, prompt, settings, count=TOKENS):
+        super().__init__(daemon=True)
+        self._events = client.events(prompt, count, **settings)
+        self.tokens, self.text, self.times = [], "", []
+        self.finish_reason = self.error = None
+        self.start()
+
+    def run(self):
+        try:
+            for event in self._events:
+                if "error" in event:
+                    self.error = event["error"]["message"]
+                    continue
+                choice = event["choices"][0]
+                self.tokens += choice["token_ids"]
+                self.text += choice["text"]
+                self.finish_reason = choice["finish_reason"]
+                self.times.append(time.monotonic())
+        except Exception as error:
+            self.error = repr(error)
+
+    def outcome(self, timeout=120):
+        self.join(timeout)
+        assert not self.is_alive(), f"the stream hangs after {len(self.tokens)} tokens"
+        return self.tokens, self.text, self.finish_reason, self.error
+
+    @property
+    def longest_pause(self):
+        return max(later - earlier for earlier, later in pairwise(self.times))
+
+
+def start_streams(client, requests):
+    """Returns once all are under way."""
+    streams = [Stream(client, *request) for request in requests]
+    wait_until(lambda: all(len(stream.tokens) > 10 or stream.error for stream in streams), "the first tokens")
+    return streams
+
+
+class Trial:
+    """Runs the same requests undisturbed, and then through faults."""
+
+    def __init__(self, client):
+        self._client = client
+        self._requests = mixed_requests(client)
+        self.expected = [stream.outcome() for stream in start_streams(client, self._requests)]
+        assert [outcome[2:] for outcome in self.expected] == [("length", None), ("length", None), ("stop", None)]
+
+    def through(self, fault, *then):
+        """Returns the longest pause, having checked that the fault hit running streams and changed nothing."""
+        streams = start_streams(self._client, self._requests)
+        fault()
+        assert all(stream.finish_reason is None for stream in streams), "the fault came too late"
+        for step in then:
+            step()
+        assert [stream.outcome() for stream in streams] == self.expected
+        return max(stream.longest_pause for stream in streams)
