@@ -34,7 +34,8 @@ class PrivateMesh:
         own = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": self.api_key}
         given = options | own | {"mesh_token": secrets.token_hex(16)}
         variables = {settings.variable(name): str(value) for name, value in given.items() if value is not None}
-        self._environment = os.environ | variables | {PARENT_VARIABLE: str(os.getpid()), "TYPER_USE_RICH": "0"}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("AFMESH_SSL_")}
+        self._environment = inherited | variables | {PARENT_VARIABLE: str(os.getpid()), "TYPER_USE_RICH": "0"}
         self._command = [sys.executable, "-P", "-m", "afmesh.cli.main", "serve", "--", model]
         self._process: subprocess.Popen[str] | None = None
         self._news: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
