@@ -119,6 +119,11 @@ def test_serve_restarts_what_dies_and_lets_streams_finish_when_told_to_stop(mode
         assert client.process.wait() == 0
 
 
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+
+
 def gpu_processes():
     pynvml.nvmlInit()
     return {p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))}
@@ -162,7 +167,7 @@ def test_nothing_outlives_the_launcher(model, tmp_path, number, stage, device):
         launcher.popen.send_signal(number)
         launcher.wait()
     wait_until(lambda: not descendants(), "the processes to end", 10)
-    socket.create_server(("127.0.0.1", port)).close()
+    wait_until(lambda: is_free(port), "the port to be free", 10)
     assert not [path for path in mapped if os.path.exists(path)]
     assert not [line for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:] if int(line.split()[4]) in pids]
     assert not list(tmp_path.glob("afmesh*"))

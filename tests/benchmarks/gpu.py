@@ -8,16 +8,20 @@ import asyncio
 import subprocess
 import sys
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
+
+import torch
 
 from afmesh.bench.config import BenchConfig
 from afmesh.bench.load import run_load
 from afmesh.bench.report import summarize
 from benchmarks.load import bench, counters_during, row
-from benchmarks.shapes import SPEC, decode_bytes, shape_folder
+from benchmarks.shapes import EXPERT_BYTES, SPEC, decode_bytes, shape_folder
 from support.mesh import serve, wait_until
 
 CONTEXT = 1024
+CPU_LAYERS = 8
 
 
 def decode(client, streams):
@@ -75,9 +79,24 @@ def interference(client):
     )
 
 
+def cpu_experts(client):
+    memory = torch.ones(1 << 29)
+    bandwidth = memory.nbytes / min(timeit.repeat(memory.sum, number=1, repeat=5))
+    for streams in (1, 16):
+        before = client.metrics()
+        step = bench(client, max_concurrency=streams, input_len=1, output_len=64)["steady_decode"]["step_ms"]
+        change = client.metrics() - before
+        experts = change["ffn_experts_touched_total"] / change["ffn_batches_total"]
+        row(
+            f"{CPU_LAYERS} layers, experts on {torch.get_num_threads()} CPU threads: {streams} streams",
+            f"{step:.1f} ms a step",
+            f"floor {CPU_LAYERS * experts * EXPERT_BYTES / bandwidth * 1000:.1f} ms at {bandwidth / 1e9:.0f} GB/s",
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging"])
+    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging", "cpu-experts"])
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     # In a process of its own, so that this one holds no GPU memory.
@@ -94,7 +113,6 @@ def main():
                 standard(part, client, bandwidth)
                 if part == "split":
                     interference(client)
-                print(client.process.log, file=sys.stderr)
         elif part == "merging":
             for workers in (1, 4):
                 with mesh("--attention", workers, layers=24) as client:
@@ -105,6 +123,9 @@ def main():
                     f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
                     f"{got['frames']:.2f} frames a batch",
                 )
+        elif part == "cpu-experts":
+            with mesh("--ffn-device", "cpu", "--microbatches", 1, layers=CPU_LAYERS) as client:
+                cpu_experts(client)
         else:
             parser.error(f"there is no part {part}")
 

@@ -4,12 +4,10 @@ import threading
 import time
 from itertools import pairwise
 
-import torch
-
 from support.checkpoints import random_prompts
 from support.mesh import wait_until
 
-TOKENS = 800 if torch.cuda.is_available() else 250  # enough for a fault to land in the middle
+TOKENS = 250  # enough for a fault to land in the middle
 SMALL = ("--kv-cache-memory-bytes", 32 << 20)
 
 

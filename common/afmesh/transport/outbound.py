@@ -16,10 +16,10 @@ class Outbound:
     """
 
     def __init__(
-        self, sidecar: Sidecar, microbatch: int, capacity: int, peer_on_gpu: bool, on_change: Callable[[], None]
+        self, sidecar: Sidecar, microbatch: int, capacity: int, in_gpu_memory: bool, on_change: Callable[[], None]
     ):
-        self.mailbox = sidecar.mailbox(capacity, peer_on_gpu)
-        self.offer = self.mailbox.offer() if sidecar.shortcut and peer_on_gpu else None
+        self.mailbox = sidecar.mailbox(capacity, in_gpu_memory)
+        self.offer = self.mailbox.offer() if sidecar.shortcut and in_gpu_memory else None
         self.shortcut = False
         self.transport = ""  # set once the link is ready
         self.failure = ""

@@ -28,6 +28,7 @@ FRAME_SECONDS = 120.0  # for a peer that answers pings but no frames; death and 
 _CONNECT_SECONDS = 2.0
 _OPEN_SECONDS = 30.0
 _SHUN_SECONDS = 5.0
+_RELAY_LOOKS = 32
 _SETTLE_SECONDS = 1.0  # a restarted registry's first views are partial, and no reason to move
 
 
@@ -57,14 +58,18 @@ class FfnPool:
         self.routes: list[Route | None] = [None] * lanes
         self.chores: deque[Callable[[], None]] = deque()  # to run once nothing is in flight; start nothing meanwhile
         self._links: list[Outbound] = []
+        self._looks = 1
         self._serving: list[dict[int, Outbound]] = [{} for _ in range(lanes)]
 
     def relay(self) -> bool:
         """On the engine thread: moves frames and replies along. Returns whether any moved."""
-        self.sidecar.progress()
-        moved = False
-        for link in self._links:
-            moved |= link.relay()
+        moved, links, progress = False, self._links, self.sidecar.progress
+        for _ in range(self._looks):
+            progress()
+            for link in links:
+                moved |= link.relay()
+            if moved:
+                break
         return moved
 
     def missing(self) -> str:
@@ -102,9 +107,12 @@ class FfnPool:
         """One link, from its making to its end."""
         changed = Changes()
 
+        # TCP cannot read GPU memory. Kernels fill pinned host memory much faster than UCX would stage it.
+        in_gpu_memory = bool(peer.gpu) and (self.sidecar.rdma or peer.host == self._mesh.me.host)
+
         def make() -> Outbound:
             link = Outbound(
-                self.sidecar, lane, self._capacity, bool(peer.gpu), lambda: self._thread.to_loop(changed.notify)
+                self.sidecar, lane, self._capacity, in_gpu_memory, lambda: self._thread.to_loop(changed.notify)
             )
             self._links.append(link)
             return link
@@ -146,7 +154,7 @@ class FfnPool:
             shard=shard.index,
             capacity=self._capacity,
             ucx_address=self.sidecar.ucx.address,
-            on_gpu=self.sidecar.on_gpu,
+            on_gpu=link.mailbox.on_gpu,
             shortcut=link.offer,
         )
         call = FfnStub(channel).Link(request, metadata=rpc.mesh_metadata(self._mesh.access))
@@ -181,6 +189,8 @@ class FfnPool:
     def _serve(self, lane: int, shard: Shard, link: Outbound) -> None:
         serving = self._serving[lane]
         serving[shard.index] = link
+        # A GPU idles for as long as a doorbell goes unnoticed, so most of a relaying engine's turn is spent looking.
+        self._looks = _RELAY_LOOKS if self.sidecar.on_gpu and not all(one.shortcut for one in self._links) else 1
         if len(serving) == len(self._layout.shards):
             self.routes[lane] = Route(self._mesh.spec, self._layout, [serving[index] for index in sorted(serving)])
 

@@ -29,13 +29,14 @@ class Sidecar:
         self.shortcut = shortcut and self.on_gpu
         self.ucx = UcxWorker(net_devices, self.on_gpu)
         self.progress = self.ucx.progress
+        self.rdma = ":" in net_devices  # RDMA ports are named as in mlx5_0:1
         self._thread = thread
         self._crowded = usable_cores() < _CORES_TO_SPIN
         self._retired: list[tuple[Mailbox, int]] = []
         log.info("sidecar: UCX on %s", net_devices)
 
-    def mailbox(self, capacity: int, peer_on_gpu: bool) -> Mailbox:
-        return Mailbox.allocate(self.row, capacity, self.device, self.on_gpu and peer_on_gpu)
+    def mailbox(self, capacity: int, in_gpu_memory: bool) -> Mailbox:
+        return Mailbox.allocate(self.row, capacity, self.device, self.on_gpu and in_gpu_memory)
 
     def retire(self, mailbox: Mailbox, peer_pid: int) -> None:
         """Frees a mailbox, once a peer that mapped it has let go or died. A frozen one may yet write to it."""

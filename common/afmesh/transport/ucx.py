@@ -12,6 +12,7 @@ for _name, _value in {
     "UCX_HANDLE_ERRORS": "none",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_RNDV_SCHEME": "get_zcopy",  # receivers pull, so a peer that was given up cannot write to our memory
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or, without NVLink, that pull is staged through the host, 8 KB at a time
     "UCX_LOG_LEVEL": "error",
     "UCXX_LOG_LEVEL": "FATAL",  # every failure reaches us as an exception, and is logged with its peer
 }.items():

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Sequence
 
 from afmesh.runtime.errors import StartupError
@@ -16,6 +16,7 @@ from afmesh.runtime.lifecycle import CANNOT_START, PARENT_VARIABLE
 
 log = logging.getLogger(__name__)
 
+_ERROR = re.compile(r"cannot start: (.*)|^([\w.]*(?:Error|Exception)\b.*)")
 _MAX_FAILED_STARTS = 3
 _MAX_BACK_OFF_SECONDS = 10.0
 _STEADY_SECONDS = 60.0  # after this long, earlier deaths no longer count toward the back-off
@@ -28,7 +29,7 @@ class Child:
         self._environment = environment | {PARENT_VARIABLE: str(os.getpid())}
         self._keep_fds = keep_fds
         self._process: asyncio.subprocess.Process | None = None
-        self._last_lines: deque[str] = deque(maxlen=1)
+        self._last_error = ""
         self._ready = asyncio.Event()
         self._stopping = False
 
@@ -49,8 +50,7 @@ class Child:
             deaths = 1 if time.monotonic() - started > _STEADY_SECONDS else deaths + 1
             how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             if code == CANNOT_START or failed_starts >= _MAX_FAILED_STARTS:
-                cause = "".join(self._last_lines).strip().rpartition("cannot start: ")[2]
-                raise StartupError(f"the {self.role} process {how}: {cause}")
+                raise StartupError(f"the {self.role} process {how}: {self._last_error or 'see its log above'}")
             if not self._ready.is_set() and deaths > 2 * _MAX_FAILED_STARTS:
                 raise StartupError(f"the {self.role} process {how} again before it was ready; is memory running out?")
             pause = min(0.25 * 2 ** (deaths - 1), _MAX_BACK_OFF_SECONDS)
@@ -72,7 +72,8 @@ class Child:
             line = raw.decode(errors="replace")
             with contextlib.suppress(OSError):
                 sys.stderr.write(line)
-            self._last_lines.append(line)
+            if error := _ERROR.search(line):
+                self._last_error = error[1] or error[2]
             if line.endswith(" ready\n"):
                 self._ready.set()
         return await process.wait()

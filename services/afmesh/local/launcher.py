@@ -23,6 +23,8 @@ from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 4.0
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+_MPS_QUEUES = 96
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,10 @@ class Launcher:
         if workers <= len(gpus):
             return {}
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}  # MPS renumbers the GPUs
-        return visible | await self._mps.start(self._environment | visible, not self._config.host.no_mps)
+        variables = visible | await self._mps.start(self._environment | visible, not self._config.host.no_mps)
+        # Clients of MPS draw their hardware queues from one pool, and one that finds it empty fails as out of memory.
+        queues = 1 << (max(_MPS_QUEUES // -(-workers // len(gpus)), 2).bit_length() - 1)
+        return variables | {_QUEUES: self._environment.get(_QUEUES, str(min(queues, 32)))}
 
     async def announce(self) -> None:
         """Prints how to use the mesh, once every worker is ready and a request would succeed."""
