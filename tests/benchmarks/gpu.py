@@ -82,13 +82,15 @@ def interference(client):
 def cpu_experts(client):
     memory = torch.ones(1 << 29)
     bandwidth = memory.nbytes / min(timeit.repeat(memory.sum, number=1, repeat=5))
+    print(client.process.wait_for_log("ffn +(kernels: .*)")[1], file=sys.stderr)
+    bench(client, max_concurrency=16, input_len=1, output_len=4)
     for streams in (1, 16):
         before = client.metrics()
         step = bench(client, max_concurrency=streams, input_len=1, output_len=64)["steady_decode"]["step_ms"]
         change = client.metrics() - before
         experts = change["ffn_experts_touched_total"] / change["ffn_batches_total"]
         row(
-            f"{CPU_LAYERS} layers, experts on {torch.get_num_threads()} CPU threads: {streams} streams",
+            f"{CPU_LAYERS} layers, experts on the CPU: {streams} streams",
             f"{step:.1f} ms a step",
             f"floor {CPU_LAYERS * experts * EXPERT_BYTES / bandwidth * 1000:.1f} ms at {bandwidth / 1e9:.0f} GB/s",
         )

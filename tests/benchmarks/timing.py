@@ -1,6 +1,7 @@
 """Times GPU work as graph replays, so that launching it costs nothing."""
 
 import statistics
+from itertools import pairwise
 
 import torch
 
@@ -22,7 +23,7 @@ def microseconds(*calls, repeats=7):
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)) * 1000 / len(calls)
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000 / len(calls)
 
 
 def copy_bandwidth():

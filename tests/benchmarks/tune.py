@@ -37,7 +37,7 @@ PREFILL_TILES = [
 def rank(label, candidates, chooser, choose, measure):
     times = {}
     for tile in candidates:
-        with mock.patch.object(tiles, chooser, lambda *_: choose(tile)):  # noqa: B023
+        with mock.patch.object(tiles, chooser, return_value=choose(tile)):
             try:
                 times[tuple(tile)] = measure()
             except OutOfResources:

@@ -83,6 +83,8 @@ def decide(senders: Sequence[Sender], costs: Costs, now: float) -> Decision:
         return Decision((), "no frame is waiting")
     if len(senders) == 1:
         return Decision(waiting, "the only sender")
+    if len(waiting) == len(senders) and belong_together(waiting, costs):
+        return Decision(waiting, "all are in step")
     waiting.sort(key=lambda sender: sender.since)
     # One worker's microbatches must stay apart to overlap, so only equal lanes of different workers merge.
     waits = []
@@ -99,6 +101,26 @@ def decide(senders: Sequence[Sender], costs: Costs, now: float) -> Decision:
     return min(waits, key=lambda wait: wait.until or now)
 
 
+def belong_together(senders: Sequence[Sender], costs: Costs) -> bool:
+    """Whether these senders are at one layer, fit in one batch, and would not slow each other."""
+    first = senders[0]
+    if any(sender.layer != first.layer or sender.microbatch != first.microbatch for sender in senders):
+        return False
+    rows, paces = [sender.rows for sender in senders], [sender.pace for sender in senders]
+    lightest = costs(min(rows))
+    fits = len(senders) <= MAX_FRAMES and sum(rows) <= MAX_ROWS
+    return fits and not _is_heavy(max(rows), lightest, costs) and _keep_pace(min(paces), max(paces), lightest)
+
+
+def _is_heavy(rows: int, lightest: float, costs: Costs) -> bool:
+    return rows > _ALWAYS_LIGHT_ROWS and costs(rows) > _HEAVY_RATIO * lightest
+
+
+def _keep_pace(one: float, other: float, cost: float) -> bool:
+    """Moving together is at the slower one's pace. That pays only if the gap is about a pass over the weights."""
+    return abs(one - other) <= cost + min(one, other) / 2
+
+
 def _due(sender: Sender, costs: Costs) -> float:
     """When to stop counting on a sender's next frame."""
     return sender.since + min(2 * sender.turnaround + costs(sender.rows), MAX_HOLD_SECONDS)
@@ -106,7 +128,7 @@ def _due(sender: Sender, costs: Costs) -> float:
 
 def _decide_lane(waiting: list[Sender], expected: list[Sender], costs: Costs, now: float) -> Decision:
     lightest = min(costs(sender.rows) for sender in waiting + expected)
-    heavy = {s for s in waiting + expected if s.rows > _ALWAYS_LIGHT_ROWS and costs(s.rows) > _HEAVY_RATIO * lightest}
+    heavy = {sender for sender in waiting + expected if _is_heavy(sender.rows, lightest, costs)}
 
     def limit(sender: Sender) -> float:
         if sender in heavy:  # it gets half of the time, and the light senders the other half
@@ -130,9 +152,8 @@ def _decide_lane(waiting: list[Sender], expected: list[Sender], costs: Costs, no
     close = [sender for sender in expected if sender not in heavy]
     if not light:
         return _wait(close, "lighter senders go first", limit(urgent), costs)
-    # Moving together is at the slower one's pace. That pays only if the gap is about a pass over the weights.
     pace = min(sender.pace for sender in light)
-    close = [s for s in close if abs(s.pace - pace) <= costs(s.rows) + min(s.pace, pace) / 2]
+    close = [sender for sender in close if _keep_pace(sender.pace, pace, costs(sender.rows))]
     layer = _hindmost(light + close)
     if awaited := [sender for sender in close if sender.layer == layer]:
         return _wait(awaited, "a sender is close behind", limit(urgent), costs)

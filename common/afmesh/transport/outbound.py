@@ -23,6 +23,7 @@ class Outbound:
         self.shortcut = False
         self.transport = ""  # set once the link is ready
         self.failure = ""
+        self.frame_follows = False  # a graph has just had its reply, and is about to ring again
         self._sidecar = sidecar
         self._microbatch = microbatch
         self._on_change = on_change
@@ -67,7 +68,7 @@ class Outbound:
         return True
 
     def _send(self, endpoint: ucx.Endpoint, bell: int) -> None:
-        self._seen = bell
+        self._seen, self.frame_follows = bell, False
         if not (rows := frames.rows_of(bell)):
             return
         if (payload := self._row_buffers.get(rows)) is None:
@@ -82,6 +83,7 @@ class Outbound:
         self._reply.check_error()
         self.mailbox.halves[2 * ANSWERED] = 1
         self._reply, self._sends, self._answered_at = None, (), time.monotonic()
+        self.frame_follows = bool(self._seen & frames.AUTOMATIC)
         if not self.transport:
             self.transport = "the same-host shortcut (CUDA IPC)" if self.shortcut else f"UCX ({endpoint.transports()})"
             self._on_change()

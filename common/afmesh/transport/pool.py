@@ -28,7 +28,7 @@ FRAME_SECONDS = 120.0  # for a peer that answers pings but no frames; death and 
 _CONNECT_SECONDS = 2.0
 _OPEN_SECONDS = 30.0
 _SHUN_SECONDS = 5.0
-_RELAY_LOOKS = 32
+_RELAY_SECONDS = 0.0006  # longer than an output head and a layer of attention take
 _SETTLE_SECONDS = 1.0  # a restarted registry's first views are partial, and no reason to move
 
 
@@ -58,19 +58,24 @@ class FfnPool:
         self.routes: list[Route | None] = [None] * lanes
         self.chores: deque[Callable[[], None]] = deque()  # to run once nothing is in flight; start nothing meanwhile
         self._links: list[Outbound] = []
-        self._looks = 1
         self._serving: list[dict[int, Outbound]] = [{} for _ in range(lanes)]
 
     def relay(self) -> bool:
         """On the engine thread: moves frames and replies along. Returns whether any moved."""
         moved, links, progress = False, self._links, self.sidecar.progress
-        for _ in range(self._looks):
+        limit = time.monotonic() + _RELAY_SECONDS
+        while True:
             progress()
+            imminent = False
             for link in links:
                 moved |= link.relay()
-            if moved:
-                break
-        return moved
+                imminent |= link.frame_follows
+            # A GPU idles while its doorbell goes unnoticed. So the engine gets the thread back once the frame
+            # is out, and does its planning in the time that the FFN takes.
+            if not imminent or time.monotonic() > limit:
+                for link in links:
+                    link.frame_follows = False
+                return moved
 
     def missing(self) -> str:
         lanes = range(len(self.routes))
@@ -189,8 +194,6 @@ class FfnPool:
     def _serve(self, lane: int, shard: Shard, link: Outbound) -> None:
         serving = self._serving[lane]
         serving[shard.index] = link
-        # A GPU idles for as long as a doorbell goes unnoticed, so most of a relaying engine's turn is spent looking.
-        self._looks = _RELAY_LOOKS if self.sidecar.on_gpu and not all(one.shortcut for one in self._links) else 1
         if len(serving) == len(self._layout.shards):
             self.routes[lane] = Route(self._mesh.spec, self._layout, [serving[index] for index in sorted(serving)])
 

@@ -47,15 +47,19 @@ class Sidecar:
             else:
                 box.release()
 
-    def wait(self, last_activity: float, timeout: float | None, polling: bool) -> None:
-        """Passes the time until something may have happened.
+    def spin(self, last_activity: float) -> bool:
+        """Whether to look again at once.
 
         A GPU's layer is over sooner than a thread wakes, so a GPU worker spins for a moment after any activity.
         A CPU worker never does: it would take the core from the peer that it waits for.
-        `polling` says that the event may be a write to memory, which wakes nobody.
         """
-        if self.on_gpu and time.monotonic() - last_activity < _SPIN_SECONDS:
-            if self._crowded:
-                os.sched_yield()
-        elif self.ucx.arm():
+        if not self.on_gpu or time.monotonic() - last_activity > _SPIN_SECONDS:
+            return False
+        if self._crowded:
+            os.sched_yield()
+        return True
+
+    def wait(self, last_activity: float, timeout: float | None, polling: bool) -> None:
+        """Passes the time until something may have happened. `polling`: that may be a write, which wakes nobody."""
+        if not self.spin(last_activity) and self.ucx.arm():
             self._thread.sleep(_POLL_SECONDS if polling else timeout, self.ucx.fd)

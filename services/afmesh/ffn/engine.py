@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from afmesh.ffn.executor import Executor
 from afmesh.transport import frames, ucx
 from afmesh.transport.inbound import Inbound
-from afmesh.transport.merging import Costs, Sender, decide
+from afmesh.transport.merging import Costs, Sender, belong_together, decide
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkRequest
 
 log = logging.getLogger(__name__)
 
-_ALONE_SECONDS = 0.05  # how long the other senders must have been silent for one to count as alone
+_ALONE_SECONDS = 0.05  # how long the other senders must have been silent for a batch to count as alone
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Peer(Sender):
-    link: Inbound = None  # type: ignore[assignment]
-    on_close: Callable[[str], None] = None  # type: ignore[assignment]
+    link: Inbound
+    on_close: Callable[[str], None]
     closing: str = ""  # why, once the link must go
+    promised: int = 0  # the doorbell of a frame that has not come yet, though its batch is launched
 
 
 class FfnEngine:
@@ -35,7 +36,6 @@ class FfnEngine:
         self._peers: list[Peer] = []
         self._batch: list[Peer] = []
         self._started = 0.0
-        self._ahead = 0  # the doorbell that the running batch still waits for, if it was launched before its frame
         self._arrived = False  # whether the policy has anything new to look at...
         self._decide_at: float | None = None  # ...or asked to be called again
         self._closing = False
@@ -78,7 +78,7 @@ class FfnEngine:
             if decision.batch:
                 self._launch([peer for peer in self._peers if peer in decision.batch])
                 return
-        if self.last_activity < now:
+        if self.last_activity < now and not self._sidecar.spin(self.last_activity):
             polling = bool(self._batch) or any(peer.link.must_poll for peer in self._peers)
             timeout = None if self._decide_at is None else max(self._decide_at - now, 0.0)
             self._sidecar.wait(self.last_activity, timeout, polling)
@@ -88,28 +88,29 @@ class FfnEngine:
         try:
             if not link.poll():
                 return
-            if self._ahead and peer is self._batch[0]:
+            if peer.promised:
                 if link.flag_address and self._executor.done():
-                    link.bell = self._ahead  # served already, and this may be the frame after it: look again
-                elif link.bell != self._ahead:
+                    link.bell = peer.promised  # served already, and this may be the frame after it: look again
+                elif link.bell != peer.promised:
                     raise frames.FrameError("a frame is not the one that its sender promised")
-                self._ahead, self._started = 0, now
+                peer.promised, self._started = 0, now
         except (frames.FrameError, ucx.UcxError) as error:
             self.close(link, str(error))
             return
         peer.arrive(frames.layer_of(link.bell), frames.rows_of(link.bell), now, link.turnaround)
         self._arrived, self.last_activity = True, now
 
-    def _launch(self, batch: list[Peer], after: int = 0) -> None:
-        self._batch, self._ahead, self._started = batch, after, time.monotonic()
+    def _launch(self, batch: list[Peer]) -> None:
+        self._batch, self._started = batch, time.monotonic()
+        after = [peer.promised for peer in batch] if batch[0].promised else ()
         self._executor.launch(batch[0].layer, [(peer.link, peer.rows) for peer in batch], after)
         self.last_activity = time.monotonic()
 
     def _finish(self, now: float) -> None:
         batch, self._batch = self._batch, []
         for peer in batch:
-            if self._ahead:  # the frame came and was served between two looks at the doorbell
-                peer.link.bell = self._ahead
+            if peer.promised:  # the frame came and was served between two looks at the doorbell
+                peer.link.bell, peer.promised = peer.promised, 0
             if not peer.closing:
                 try:
                     peer.link.reply()
@@ -120,29 +121,37 @@ class FfnEngine:
         self._costs.observe(rows, now - self._started)
         self.frames, self.batches, self.tokens = self.frames + len(batch), self.batches + 1, self.tokens + rows
         self.busy_seconds += now - self._started
-        self._ahead, self._arrived, self.last_activity = 0, True, now
-        if self._follows(batch, now):
-            self._launch(batch, batch[0].link.bell + (1 << frames.LAYER_SHIFT))
+        self._arrived, self.last_activity = True, now
+        if self._can_launch_ahead(batch, now):
+            for peer in batch:
+                peer.promised = peer.link.bell + (1 << frames.LAYER_SHIFT)
+            self._launch(batch)
 
-    def _follows(self, batch: list[Peer], now: float) -> bool:
-        """Whether to launch the next layer before its frame has come, which takes the host out of the round trip.
+    def _can_launch_ahead(self, batch: list[Peer], now: float) -> bool:
+        """Whether to launch the next layer before its frames have come, which takes the host out of the round trip.
 
-        That is right for a lone sender whose graph is sure to send it: there is nothing to merge, and nobody to delay.
+        The policy must have no choice to make: these are all the active senders, and their graphs are sure to send.
         """
-        peer = batch[0]
-        if len(batch) > 1 or self._closing or not self._sidecar.on_gpu:
+        if self._closing or not self._sidecar.on_gpu or batch[0].layer == self._layers.start:
             return False
-        if not peer.link.bell & frames.AUTOMATIC or peer.layer == self._layers.start:
+        if not all(peer.link.bell & frames.AUTOMATIC for peer in batch):
             return False
-        return all(other is peer or (not other.waiting and now - other.since > _ALONE_SECONDS) for other in self._peers)
+        # A relayed frame needs its sender's host, whose freezing must not hold the others up.
+        if len(batch) > 1 and not (
+            all(peer.link.flag_address for peer in batch) and belong_together(batch, self._costs)
+        ):
+            return False
+        return sum(peer.waiting or now - peer.since < _ALONE_SECONDS for peer in self._peers) == len(batch)
 
     def _reap(self) -> None:
         """Closes links once no kernel can touch their memory."""
+        closing = [peer for peer in self._peers if peer.closing]
+        for peer in closing:
+            if peer.promised:
+                peer.link.release_wait(peer.promised)
         if self._batch:
-            if self._ahead and self._batch[0].closing:
-                self._batch[0].link.release_wait(self._ahead)
             return
-        for peer in [peer for peer in self._peers if peer.closing]:
+        for peer in closing:
             self._peers.remove(peer)
             peer.link.close()
             peer.on_close(peer.closing)

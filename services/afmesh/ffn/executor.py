@@ -26,8 +26,8 @@ _GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2
 
 
 class Executor(Protocol):
-    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
-        """Starts a batch; with `after`, not before the first frame's doorbell has reached that value."""
+    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
+        """Starts a batch; with `after`, not before each frame's doorbell has reached its value there."""
 
     def done(self) -> bool: ...
 
@@ -37,7 +37,7 @@ class HostExecutor:
         self._shard = shard
         self._frames: Frames = ()
 
-    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
+    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
         if frames != self._frames:  # in steady decode they are the same for every layer and step
             self._frames = frames
             self._pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
@@ -101,12 +101,12 @@ class DeviceExecutor:
         self._kernels.scatter(self._shard.parts(layer, routed), routed.experts, targets)
         self._kernels.answer(self._table, self._done)
 
-    def launch(self, layer: int, frames: Frames, after: int = 0) -> None:
+    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
         if frames != self._frames:  # in steady decode it is the same for every layer and step
             self._describe(frames)
         self._done_word[0] = 0
-        if after:
-            cuda.wait_at_least(self._stream, frames[0][0].mailbox.control_address + 8 * DOORBELL, after)
+        for (link, _), bell in zip(frames, after, strict=False):
+            cuda.wait_at_least(self._stream, link.mailbox.control_address + 8 * DOORBELL, bell)
         if graph := self._graphs.get((layer, self._padded)):
             cuda.launch(graph, self._stream)
         else:

@@ -95,16 +95,21 @@ class Launcher:
         )
 
         sides = [("attention", layout.attention, attention_gpus), ("ffn", layout.ffn_workers, ffn_gpus)]
-        on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, sum(count for _, count, gpus in sides if gpus))
+        gpu_workers = sum(count for _, count, gpus in sides if gpus)
+        on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, gpu_workers)
         microbatches = config.engine.microbatches or 1
         attention_on_cpu, ffn_on_cpu = (0 if gpus else count for _, count, gpus in sides)
-        threads = cpu_threads(hardware.usable_cores(), attention_on_cpu, ffn_on_cpu, microbatches)
+        # A GPU worker spins on a core, and the router needs one. A thread that lost its core would stall all the rest.
+        cores = hardware.usable_cores() - (gpu_workers + 1 if gpu_workers else 0)
+        threads = cpu_threads(cores, attention_on_cpu, ffn_on_cpu, microbatches)
         for (role, count, gpus), own_threads in zip(sides, threads, strict=True):
             variables = settings.to_environment(config.worker, config.engine)
             if gpus:
                 variables |= on_gpu
             elif "OMP_NUM_THREADS" not in self._environment:
                 variables["OMP_NUM_THREADS"] = str(own_threads)
+                if microbatches > 1 or not (attention_on_cpu and ffn_on_cpu):  # its cores are its own, so it may spin
+                    variables["GOMP_SPINCOUNT"] = self._environment.get("GOMP_SPINCOUNT", "100000")
             for _ in range(count):
                 self._start([role, *join, "--device", "cuda" if gpus else "cpu"], variables)
 
