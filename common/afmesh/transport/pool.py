@@ -28,6 +28,7 @@ FRAME_SECONDS = 120.0  # for a peer that answers pings but no frames; death and 
 _CONNECT_SECONDS = 2.0
 _OPEN_SECONDS = 30.0
 _SHUN_SECONDS = 5.0
+_RELAY_SECONDS = 0.0006  # longer than an output head and a layer of attention take
 _SETTLE_SECONDS = 1.0  # a restarted registry's first views are partial, and no reason to move
 
 
@@ -61,11 +62,20 @@ class FfnPool:
 
     def relay(self) -> bool:
         """On the engine thread: moves frames and replies along. Returns whether any moved."""
-        self.sidecar.progress()
-        moved = False
-        for link in self._links:
-            moved |= link.relay()
-        return moved
+        moved, links, progress = False, self._links, self.sidecar.progress
+        limit = time.monotonic() + _RELAY_SECONDS
+        while True:
+            progress()
+            imminent = False
+            for link in links:
+                moved |= link.relay()
+                imminent |= link.frame_follows
+            # A GPU idles while its doorbell goes unnoticed. So the engine gets the thread back once the frame
+            # is out, and does its planning in the time that the FFN takes.
+            if not imminent or time.monotonic() > limit:
+                for link in links:
+                    link.frame_follows = False
+                return moved
 
     def missing(self) -> str:
         lanes = range(len(self.routes))
@@ -102,9 +112,12 @@ class FfnPool:
         """One link, from its making to its end."""
         changed = Changes()
 
+        # TCP cannot read GPU memory. Kernels fill pinned host memory much faster than UCX would stage it.
+        in_gpu_memory = bool(peer.gpu) and (self.sidecar.rdma or peer.host == self._mesh.me.host)
+
         def make() -> Outbound:
             link = Outbound(
-                self.sidecar, lane, self._capacity, bool(peer.gpu), lambda: self._thread.to_loop(changed.notify)
+                self.sidecar, lane, self._capacity, in_gpu_memory, lambda: self._thread.to_loop(changed.notify)
             )
             self._links.append(link)
             return link
@@ -146,7 +159,7 @@ class FfnPool:
             shard=shard.index,
             capacity=self._capacity,
             ucx_address=self.sidecar.ucx.address,
-            on_gpu=self.sidecar.on_gpu,
+            on_gpu=link.mailbox.on_gpu,
             shortcut=link.offer,
         )
         call = FfnStub(channel).Link(request, metadata=rpc.mesh_metadata(self._mesh.access))
