@@ -57,18 +57,20 @@ class FfnPool:
         # The engine thread's.
         self.routes: list[Route | None] = [None] * lanes
         self.chores: deque[Callable[[], None]] = deque()  # to run once nothing is in flight; start nothing meanwhile
+        self.frame_just_left = False  # in the latest `relay`
         self._links: list[Outbound] = []
         self._serving: list[dict[int, Outbound]] = [{} for _ in range(lanes)]
 
     def relay(self) -> bool:
         """On the engine thread: moves frames and replies along. Returns whether any moved."""
         moved, links, progress = False, self._links, self.sidecar.progress
-        limit = time.monotonic() + _RELAY_SECONDS
+        limit, self.frame_just_left = time.monotonic() + _RELAY_SECONDS, False
         while True:
             progress()
             imminent = False
             for link in links:
-                moved |= link.relay()
+                if link.relay():
+                    moved, self.frame_just_left = True, self.frame_just_left or bool(link.unanswered)
                 imminent |= link.frame_follows
             # A GPU idles while its doorbell goes unnoticed. So the engine gets the thread back once the frame
             # is out, and does its planning in the time that the FFN takes.

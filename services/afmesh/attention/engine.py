@@ -63,8 +63,9 @@ class Engine:
     def turn(self) -> None:
         pool = self._pool
         moved = pool is not None and pool.relay()
-        for lane in self._lanes:
-            moved |= self._advance(lane)
+        if pool is None or pool.frame_just_left or not self._relaying_a_graph():
+            for lane in self._lanes:
+                moved |= self._advance(lane)
         flying = any(lane.steps or lane.work for lane in self._lanes)
         if pool is not None and pool.chores and not flying:
             pool.chores.popleft()()
@@ -75,6 +76,17 @@ class Engine:
                 self.scheduler.check_idle()
             self._wait(flying and self._on_gpu)
 
+    def _relaying_a_graph(self) -> bool:
+        """If so, the GPU idles whenever a reply finds this thread busy.
+
+        So the next step is prepared in short pieces, each in the time that the FFN takes over one frame.
+        """
+        return any(
+            step.graph_size and step.route.relayed and step.launched and not step.launched.done()
+            for lane in self._lanes
+            for step in lane.steps
+        )
+
     def _wait(self, polling: bool) -> None:
         if self._pool is None:
             self._thread.sleep(_POLL_SECONDS if polling else None)
@@ -84,16 +96,17 @@ class Engine:
             self._pool.sidecar.wait(self._last_activity if relaying else 0.0, None, polling)
 
     def _advance(self, lane: _Lane) -> bool:
-        moved = False
+        """Does the lane's next piece of work, if it has one."""
         if lane.steps and not (lane.work and len(lane.steps) == 1):
             launched = lane.steps[0].launched
             if launched is None or launched.done():
                 self._land(lane)
-                moved = True
+                return True
         if lane.work is None:
             lane.work, lane.may_resume = self._next_work(lane), lambda: True
-        if lane.work is None or not lane.may_resume():
-            return moved
+            return lane.work is not None
+        if not lane.may_resume():
+            return False
         start = time.monotonic()
         lane.runner.activate()
         try:
