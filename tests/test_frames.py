@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afmesh.transport import frames, ucx
-from afmesh.transport.frames import FrameError, Header, RowFormat
+from afmesh.transport.frames import FrameError, Header
 from afmesh.transport.inbound import Inbound
 from afmesh.transport.outbound import Outbound
+from afmesh.transport.rows import RowFormat
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
 

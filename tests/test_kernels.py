@@ -9,9 +9,10 @@ from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton import frames
 from afmesh.kernels.triton.kernels import TritonKernels
 from afmesh.kernels.types import PAGE, Adjustments, PagedBatch, Routed, Sampling
-from afmesh.transport.frames import ANSWERED, DOORBELL, RowFormat, doorbell
+from afmesh.transport.frames import ANSWERED, DOORBELL, doorbell
 from afmesh.transport.mailbox import Mailbox
 from afmesh.transport.route import routed_buffers
+from afmesh.transport.rows import RowFormat
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

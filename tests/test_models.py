@@ -12,7 +12,7 @@ from afmesh.kernels.types import Routed
 from afmesh.membership.layout import Layout
 from afmesh.models.decoder import Decoder
 from afmesh.models.families import read_spec
-from afmesh.models.ffn import FfnShard, shard_parameters
+from afmesh.models.ffn import FfnShard, shard_bytes
 from afmesh.models.source import ModelSource
 from afmesh.models.weights import Checkpoint, DummyWeights
 from afmesh.runtime.errors import StartupError
@@ -66,11 +66,11 @@ class Recording(Checkpoint):
 def test_every_value_is_read_by_exactly_one_worker(checkpoint, family, sizes):
     folder = checkpoint(family)
     spec, weights = ModelSource(folder).spec(), Recording(folder)
-    Decoder(spec, weights, Kernels())
+    Decoder(spec, weights, Kernels(), Layout.of(spec))
     for shard in Layout.of(spec, *sizes).shards:
         before = sum(weights.values.values())
         FfnShard(spec, shard, weights, Kernels())
-        assert sum(weights.values.values()) - before == shard_parameters(spec, shard)
+        assert sum(weights.values.values()) - before == shard_bytes(spec, shard, "float32") / 4
     stored = {}
     for path in Path(folder).glob("*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -82,9 +82,16 @@ def test_a_checkpoint_that_does_not_match_its_config_is_refused(checkpoint):
     source = ModelSource(checkpoint("llama"))
     config = json.loads(source.require("config.json").read_text())
     with pytest.raises(StartupError, match=r"embed_tokens.weight has shape \(512, 96\)"):
-        Decoder(read_spec(config | {"vocab_size": 9}), Checkpoint(source, torch.float32, CPU), Kernels())
+        Decoder(
+            read_spec(config | {"vocab_size": 9}), Checkpoint(source, torch.float32, CPU), Kernels(), Layout.of(SPEC)
+        )
     with pytest.raises(StartupError, match=r"model\.layers\.3\.input_layernorm"):
-        Decoder(read_spec(config | {"num_hidden_layers": 4}), Checkpoint(source, torch.float32, CPU), Kernels())
+        Decoder(
+            read_spec(config | {"num_hidden_layers": 4}),
+            Checkpoint(source, torch.float32, CPU),
+            Kernels(),
+            Layout.of(SPEC),
+        )
 
 
 @pytest.mark.parametrize("family", ["granite", "qwen"])

@@ -17,11 +17,12 @@ from afmesh.attention.runner import Launched, Runner
 from afmesh.attention.scheduler import Request, Sampler, Scheduler
 from afmesh.kernels.reference import Kernels
 from afmesh.membership.layout import Layout
-from afmesh.models.decoder import Decoder, KvCache
+from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
+from afmesh.models.kv_cache import KvCache
 from afmesh.models.source import ModelSource
 from afmesh.models.weights import open_weights
-from afmesh.transport.frames import RowFormat
+from afmesh.transport.rows import RowFormat
 from afmesh.v1 import attention_pb2 as pb
 from support.checkpoints import VOCAB
 from support.rules import PATTERN, PROMPTS
@@ -47,8 +48,11 @@ def make_request(prompt, given, grammars):
 def generate(model, pages, lanes, depth, chance):
     source, kernels = ModelSource(model), Kernels()
     spec, weights = source.spec(), open_weights(source, "auto", "float32", torch.device("cpu"))
-    decoder, shard = Decoder(spec, weights, kernels), FfnShard(spec, Layout.of(spec).shards[0], weights, kernels)
-    cache = KvCache.allocate(spec, pages, 128, decoder.embeddings)
+    decoder, shard = (
+        Decoder(spec, weights, kernels, Layout.of(spec)),
+        FfnShard(spec, Layout.of(spec).shards[0], weights, kernels),
+    )
+    cache = KvCache.allocate(spec, pages, 128, "float32", weights.device)
     runners = [Runner(decoder, cache, 24, 8, graphs=False, depth=depth) for _ in range(lanes)]
     routes = [LocalRoute(shard, RowFormat.of(spec, "float32"), 24) for _ in range(lanes)]
     scheduler, logprobs = Scheduler(PagePool(pages), lanes, 8, 24, True), defaultdict(list)

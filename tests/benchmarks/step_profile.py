@@ -11,10 +11,11 @@ from afmesh.attention.runner import Runner
 from afmesh.attention.scheduler import Request, Scheduler
 from afmesh.kernels.choice import choose_kernels
 from afmesh.membership.layout import Layout
-from afmesh.models.decoder import Decoder, KvCache
+from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
+from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import DummyWeights
-from afmesh.transport.frames import RowFormat
+from afmesh.transport.rows import RowFormat
 from benchmarks.shapes import SPEC
 
 PAGES, BUDGET = 5000, 2048
@@ -23,8 +24,11 @@ PAGES, BUDGET = 5000, 2048
 def main():
     device = torch.device("cuda", 0)
     weights, kernels = DummyWeights(torch.bfloat16, device), choose_kernels(device, torch.bfloat16)
-    decoder, shard = Decoder(SPEC, weights, kernels), FfnShard(SPEC, Layout.of(SPEC).shards[0], weights, kernels)
-    runner = Runner(decoder, KvCache.allocate(SPEC, PAGES, 4096, decoder.embeddings), BUDGET, 256, graphs=True)
+    decoder, shard = (
+        Decoder(SPEC, weights, kernels, Layout.of(SPEC)),
+        FfnShard(SPEC, Layout.of(SPEC).shards[0], weights, kernels),
+    )
+    runner = Runner(decoder, KvCache.allocate(SPEC, PAGES, 4096, "bfloat16", weights.device), BUDGET, 256, graphs=True)
     route = LocalRoute(shard, RowFormat.of(SPEC, "bfloat16"), BUDGET)
     torch.cuda.synchronize()
     runner.activate()

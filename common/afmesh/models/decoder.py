@@ -1,14 +1,15 @@
 """The attention side of a model: everything but the FFN's weights."""
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import PAGE, PagedBatch, Routed
+from afmesh.kernels.types import PagedBatch, Routed
+from afmesh.membership.layout import Layout
+from afmesh.models.kv_cache import KvCache
 from afmesh.models.spec import ModelSpec
 from afmesh.models.weights import Weights
 
@@ -28,19 +29,6 @@ class FfnPort(Protocol):
 
     def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
         """The FFN's output for the filled buffers, whose first `count` rows are real."""
-
-
-@dataclass(frozen=True)
-class KvCache:
-    layers: list[Tensor]  # each [2, kv_heads, slots, head_dim]
-    angles: Tensor  # [positions, head_dim] float32: cosines, then sines
-
-    @classmethod
-    def allocate(cls, spec: ModelSpec, pages: int, positions: int, like: Tensor) -> "KvCache":
-        frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
-        angles = torch.arange(positions).float()[:, None] * frequencies
-        memory = like.new_empty((spec.layers, 2, spec.kv_heads, pages * PAGE, spec.head_dim))
-        return cls(list(memory), torch.cat([angles.cos(), angles.sin()], -1).to(like.device))
 
 
 class _Layer:
@@ -67,7 +55,7 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, layout: Layout) -> None:
         self.spec = spec
         self.kernels = kernels
         table = (spec.vocab_size, spec.hidden_size)

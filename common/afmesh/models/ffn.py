@@ -6,13 +6,13 @@ from torch import Tensor
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.types import Matrices, Routed
 from afmesh.membership.layout import Shard
-from afmesh.models.spec import ModelSpec
+from afmesh.models.spec import DTYPE_BYTES, ModelSpec
 from afmesh.models.weights import Weights
 
 
-def shard_parameters(spec: ModelSpec, shard: Shard) -> int:
+def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
     widths = (len(shard.columns(spec.ffn_width(i))) * len(shard.served_ids(spec.is_sparse(i))) for i in shard.layers)
-    return 3 * spec.hidden_size * sum(widths)
+    return 3 * spec.hidden_size * sum(widths) * DTYPE_BYTES[dtype]
 
 
 class _LayerReader:
@@ -85,3 +85,7 @@ class FfnShard:
         """Safe from any thread: it reads the counters on that thread's stream, which nothing blocks."""
         tokens, touched = self.load.cpu().sum(1).tolist()
         return {"ffn_expert_tokens_total": tokens, "ffn_experts_touched_total": touched}
+
+    def expert_tokens(self) -> dict[int, int]:
+        """The tokens that each routed expert got, over all layers. Safe from any thread."""
+        return dict(zip(self.shard.experts, self.load.cpu()[0].tolist(), strict=False))

@@ -68,6 +68,9 @@ class ModelSpec:
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
         return self.hidden_size * (self.layers * projections + len(self.sparse_layers) * self.experts + embeddings)
 
+    def attention_bytes(self, dtype: str) -> int:
+        return self.attention_parameters * DTYPE_BYTES[dtype]
+
     def dtype_on(self, gpu: bool) -> str:
         """What `--dtype auto` means."""
         if not gpu:

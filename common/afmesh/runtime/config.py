@@ -29,6 +29,8 @@ class ModelConfig:
     tokenizer: str | None = flag(None, "Hugging Face name or folder of the tokenizer, if not the model's own.")
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL as given.")
     dtype: DType = flag("auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU.")
+    quantization: Literal["fp8"] | None = flag(None, "Convert a 16-bit checkpoint to block-scaled FP8 while loading.")
+    frame_dtype: Literal["auto", "fp8"] = flag("auto", "fp8 halves the frames to the FFN. Replies keep --dtype.")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes up weights, for timing.")
     max_model_len: int | None = flag(None, "Longest context. Default: the model's, or what the KV pool holds.", min=2)
 
@@ -68,6 +70,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = flag(
         None, "Size of the KV pool. Default: 1 GiB on a CPU; on a GPU, what the weights leave.", min=1
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype. fp8 takes one byte for each value.")
     enable_prefix_caching: bool = flag(True, "Reuse the KV cache of prompts that start alike.")
 
 

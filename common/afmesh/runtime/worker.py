@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -13,34 +13,24 @@ import torch
 from afmesh.kernels.choice import choose_kernels
 from afmesh.membership.client import REGISTRY_WAIT_SECONDS, Membership
 from afmesh.membership.layout import Layout
-from afmesh.models.spec import DTYPE_BYTES
 from afmesh.models.weights import open_weights
 from afmesh.runtime import hardware, network, rpc
 from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
 from afmesh.runtime.engine_thread import EngineThread
 from afmesh.runtime.errors import StartupError
 from afmesh.transport import devices
-from afmesh.transport.frames import RowFormat
+from afmesh.transport.rows import RowFormat
 from afmesh.transport.sidecar import Sidecar
-from afmesh.v1.registry_pb2 import Measurements, MeasureRequest
-from afmesh.v1.registry_pb2_grpc import MonitorServicer, add_MonitorServicer_to_server
 
 log = logging.getLogger(__name__)
 
 _CONTEXT_BYTES = 900 << 20  # a process's CUDA context, libraries, graphs and mailboxes
 
 
-class _Monitor(MonitorServicer):
-    def __init__(self, measure: Callable[[], Awaitable[dict[str, float]]]) -> None:
-        self._measure = measure
-
-    async def Measure(self, request: MeasureRequest, context: Any) -> Measurements:
-        return Measurements(values=await self._measure())
-
-
 class Worker:
     server: grpc.aio.Server
     dtype: str
+    row: RowFormat
     _net_devices: str
 
     def __init__(self, mesh: Membership, config: WorkerConfig) -> None:
@@ -69,6 +59,7 @@ class Worker:
         await self.mesh.join(role, network.join_address(host, port), list(gpus), self.spec.dtype_on(bool(gpus)))
         gpu = gpus.get(self.mesh.me.gpu)
         self.dtype = self.mesh.config.dtype
+        self.row = RowFormat.of(self.spec, self.dtype, self.mesh.config.frame_dtype == "fp8")
         self._net_devices = devices.choose_devices(
             config.net_device, host, gpu.pci if gpu else "", devices.interfaces()
         )
@@ -101,10 +92,9 @@ class Worker:
     def graphs(self) -> bool:
         return self.on_gpu and not self.config.enforce_eager
 
-    def declare_memory(self, parameters: int, working_bytes: int) -> None:
+    def declare_memory(self, weights: int, working_bytes: int) -> None:
         """Tells the workers that share this GPU what to leave free, and fails early if the weights cannot fit."""
         if self.on_gpu:
-            weights = parameters * DTYPE_BYTES[self.dtype]
             total = torch.cuda.get_device_properties(self.device).total_memory
             if weights > total:
                 raise StartupError(
@@ -130,11 +120,10 @@ class Worker:
             raise StartupError(str(error)) from None
 
     async def open_sidecar(self) -> Sidecar:
-        row, shortcut = RowFormat.of(self.spec, self.dtype), self.config.transport == "auto"
+        row, shortcut = self.row, self.config.transport == "auto"
         return await self.thread.call(lambda: Sidecar(self.thread, row, self.device, self._net_devices, shortcut))
 
-    async def serve(self, measure: Callable[[], Awaitable[dict[str, float]]]) -> None:
-        add_MonitorServicer_to_server(_Monitor(measure), self.server)
+    async def serve(self) -> None:
         await self.server.start()
         self.mesh.announce(state="ready")
         log.info("ready")

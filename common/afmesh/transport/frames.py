@@ -1,46 +1,11 @@
-"""The layout of a frame, of its header, and of the control block that announces it."""
+"""The layout of a frame's header, and of the control block that announces it."""
 
 import struct
-from dataclasses import dataclass
 from typing import NamedTuple
-
-from afmesh.models.spec import DTYPE_BYTES, ModelSpec
 
 
 class FrameError(Exception):
     """A frame that must not be used."""
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-@dataclass(frozen=True)
-class RowFormat:
-    """A row is one token: its hidden state, its experts (int32) and their weights (float32).
-
-    Keeping them together makes any number of tokens one contiguous message. A reply's row is a hidden state alone.
-    """
-
-    width: int
-    top_k: int
-    dtype: str
-
-    @classmethod
-    def of(cls, spec: ModelSpec, dtype: str) -> "RowFormat":
-        return cls(spec.hidden_size, spec.top_k, dtype)
-
-    @property
-    def reply_bytes(self) -> int:
-        return self.width * DTYPE_BYTES[self.dtype]
-
-    @property
-    def experts_at(self) -> int:
-        return _round_up(self.reply_bytes, 16)
-
-    @property
-    def bytes(self) -> int:
-        return _round_up(self.experts_at + 8 * self.top_k, 64)
 
 
 # The control block is a page of host memory that the GPU can reach. These index its 64-bit words;

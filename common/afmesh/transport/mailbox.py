@@ -14,7 +14,8 @@ from torch import Tensor
 
 from afmesh.kernels.types import Routed
 from afmesh.transport import cuda
-from afmesh.transport.frames import ATTACHED, CONTROL_BYTES, NONCE, RowFormat
+from afmesh.transport.frames import ATTACHED, CONTROL_BYTES, NONCE
+from afmesh.transport.rows import RowFormat
 from afmesh.v1.ffn_pb2 import Shortcut
 
 
@@ -138,6 +139,14 @@ class Mailbox:
             choices.view(torch.int32)[:, : row.top_k],
             choices.view(torch.float32)[:, row.top_k :],
         )
+
+    def encode(self, hidden: Tensor) -> Tensor:
+        """Hidden states as `frame` holds them."""
+        return hidden
+
+    def decode(self, hidden: Tensor) -> Tensor:
+        """Hidden states as `frame` holds them, in the model's dtype."""
+        return hidden
 
     def reply(self) -> Tensor:
         return self._memory[self._reply_offset :].view(getattr(torch, self.row.dtype)).view(self.capacity, -1)

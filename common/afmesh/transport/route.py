@@ -11,8 +11,9 @@ from afmesh.membership.layout import Layout
 from afmesh.models.decoder import Pausing
 from afmesh.models.spec import ModelSpec
 from afmesh.transport import cuda, frames
-from afmesh.transport.frames import ANSWERED, DOORBELL, RowFormat
+from afmesh.transport.frames import ANSWERED, DOORBELL
 from afmesh.transport.outbound import Outbound
+from afmesh.transport.rows import RowFormat
 
 
 class LinkBroken(Exception):
@@ -34,7 +35,7 @@ class Stage(ABC):
         self.links = links
         self.served = served
         mailbox = links[0].mailbox
-        self.in_place = len(links) == 1 and mailbox.on_gpu == (mailbox.device.type == "cuda")
+        self.in_place = len(links) == 1 and not mailbox.row.fp8 and mailbox.on_gpu == (mailbox.device.type == "cuda")
 
     @abstractmethod
     def send(self, routed: Routed, count: Tensor, step: Tensor, label: int) -> Tensor | None:
@@ -58,6 +59,7 @@ class HostStage(Stage):
                 [((routed.experts >= ids.start) & (routed.experts < ids.stop)).any(1) for ids in self.served]
             )
             rows, sizes = torch.where(goes, goes.cumsum(1) - 1, -1), goes.sum(1).tolist()
+            routed = routed._replace(hidden=self.links[0].mailbox.encode(routed.hidden))
             for frame, chosen, size in zip(self._frames, goes, sizes, strict=True):
                 for target, source in zip(frame, routed, strict=True):
                     target[:size] = source[chosen]

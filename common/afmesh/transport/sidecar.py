@@ -8,8 +8,9 @@ import torch
 
 from afmesh.runtime.engine_thread import EngineThread
 from afmesh.runtime.hardware import usable_cores
-from afmesh.transport.frames import ATTACHED, RowFormat
+from afmesh.transport.frames import ATTACHED
 from afmesh.transport.mailbox import Mailbox
+from afmesh.transport.rows import RowFormat
 from afmesh.transport.ucx import UcxWorker
 
 log = logging.getLogger(__name__)

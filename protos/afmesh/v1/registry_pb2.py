@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x61\x66mesh/v1/registry.proto\x12\tafmesh.v1\"\x11\n\x0f\x44\x65scribeRequest\"\x82\x02\n\nMeshConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x19\n\x11served_model_name\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0bload_format\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x11\n\tattention\x18\x08 \x01(\r\x12\x14\n\x0c\x66\x66n_replicas\x18\t \x01(\r\x12\x0e\n\x06\x66\x66n_ep\x18\n \x01(\r\x12\x0e\n\x06\x66\x66n_tp\x18\x0b \x01(\r\x12\x0e\n\x06\x66\x66n_pp\x18\x0c \x01(\r\x12\x11\n\tcolocated\x18\r \x01(\x08\"\xc1\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0e\n\x06joined\x18\x07 \x01(\x01\x12\x12\n\x05shard\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\t \x01(\t\x12\x11\n\tgpu_bytes\x18\n \x01(\x04\x12\x14\n\x0cmicrobatches\x18\x0b \x01(\rB\x08\n\x06_shard\"\xb9\x01\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0bload_format\x18\x04 \x01(\t\x12+\n\x04spec\x18\x05 \x03(\x0b\x32\x1d.afmesh.v1.Identity.SpecEntry\x12\x0e\n\x06layout\x18\x06 \x01(\t\x1a+\n\tSpecEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\x0bJoinRequest\x12!\n\x06member\x18\x01 \x01(\x0b\x32\x11.afmesh.v1.Member\x12%\n\x08identity\x18\x02 \x01(\x0b\x32\x13.afmesh.v1.Identity\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\x17\n\x0fpreferred_dtype\x18\x04 \x01(\t\"t\n\x08MeshView\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0b\n\x03you\x18\x02 \x01(\t\x12%\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x15.afmesh.v1.MeshConfig\x12\"\n\x07members\x18\x04 \x03(\x0b\x32\x11.afmesh.v1.Member\"\x10\n\x0eMeasureRequest\"r\n\x0cMeasurements\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.afmesh.v1.Measurements.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x82\x01\n\x08Registry\x12=\n\x08\x44\x65scribe\x12\x1a.afmesh.v1.DescribeRequest\x1a\x15.afmesh.v1.MeshConfig\x12\x37\n\x04Join\x12\x16.afmesh.v1.JoinRequest\x1a\x13.afmesh.v1.MeshView(\x01\x30\x01\x32H\n\x07Monitor\x12=\n\x07Measure\x12\x19.afmesh.v1.MeasureRequest\x1a\x17.afmesh.v1.Measurementsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x61\x66mesh/v1/registry.proto\x12\tafmesh.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xad\x02\n\nMeshConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x19\n\x11served_model_name\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0bload_format\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x11\n\tattention\x18\x08 \x01(\r\x12\x14\n\x0c\x66\x66n_replicas\x18\t \x01(\r\x12\x0e\n\x06\x66\x66n_ep\x18\n \x01(\r\x12\x0e\n\x06\x66\x66n_tp\x18\x0b \x01(\r\x12\x0e\n\x06\x66\x66n_pp\x18\x0c \x01(\r\x12\x11\n\tcolocated\x18\r \x01(\x08\x12\x14\n\x0cquantization\x18\x0e \x01(\t\x12\x13\n\x0b\x66rame_dtype\x18\x0f \x01(\t\"\xc1\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0e\n\x06joined\x18\x07 \x01(\x01\x12\x12\n\x05shard\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\t \x01(\t\x12\x11\n\tgpu_bytes\x18\n \x01(\x04\x12\x14\n\x0cmicrobatches\x18\x0b \x01(\rB\x08\n\x06_shard\"\xce\x01\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0bload_format\x18\x04 \x01(\t\x12+\n\x04spec\x18\x05 \x03(\x0b\x32\x1d.afmesh.v1.Identity.SpecEntry\x12\x0e\n\x06layout\x18\x06 \x01(\t\x12\x13\n\x0b\x66rame_dtype\x18\x07 \x01(\t\x1a+\n\tSpecEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\x0bJoinRequest\x12!\n\x06member\x18\x01 \x01(\x0b\x32\x11.afmesh.v1.Member\x12%\n\x08identity\x18\x02 \x01(\x0b\x32\x13.afmesh.v1.Identity\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\x17\n\x0fpreferred_dtype\x18\x04 \x01(\t\"t\n\x08MeshView\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0b\n\x03you\x18\x02 \x01(\t\x12%\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x15.afmesh.v1.MeshConfig\x12\"\n\x07members\x18\x04 \x03(\x0b\x32\x11.afmesh.v1.Member2\x82\x01\n\x08Registry\x12=\n\x08\x44\x65scribe\x12\x1a.afmesh.v1.DescribeRequest\x1a\x15.afmesh.v1.MeshConfig\x12\x37\n\x04Join\x12\x16.afmesh.v1.JoinRequest\x1a\x13.afmesh.v1.MeshView(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,30 +33,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_IDENTITY_SPECENTRY']._loaded_options = None
   _globals['_IDENTITY_SPECENTRY']._serialized_options = b'8\001'
-  _globals['_MEASUREMENTS_VALUESENTRY']._loaded_options = None
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=39
   _globals['_DESCRIBEREQUEST']._serialized_end=56
   _globals['_MESHCONFIG']._serialized_start=59
-  _globals['_MESHCONFIG']._serialized_end=317
-  _globals['_MEMBER']._serialized_start=320
-  _globals['_MEMBER']._serialized_end=513
-  _globals['_IDENTITY']._serialized_start=516
-  _globals['_IDENTITY']._serialized_end=701
-  _globals['_IDENTITY_SPECENTRY']._serialized_start=658
-  _globals['_IDENTITY_SPECENTRY']._serialized_end=701
-  _globals['_JOINREQUEST']._serialized_start=703
-  _globals['_JOINREQUEST']._serialized_end=829
-  _globals['_MESHVIEW']._serialized_start=831
-  _globals['_MESHVIEW']._serialized_end=947
-  _globals['_MEASUREREQUEST']._serialized_start=949
-  _globals['_MEASUREREQUEST']._serialized_end=965
-  _globals['_MEASUREMENTS']._serialized_start=967
-  _globals['_MEASUREMENTS']._serialized_end=1081
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_start=1036
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_end=1081
-  _globals['_REGISTRY']._serialized_start=1084
-  _globals['_REGISTRY']._serialized_end=1214
-  _globals['_MONITOR']._serialized_start=1216
-  _globals['_MONITOR']._serialized_end=1288
+  _globals['_MESHCONFIG']._serialized_end=360
+  _globals['_MEMBER']._serialized_start=363
+  _globals['_MEMBER']._serialized_end=556
+  _globals['_IDENTITY']._serialized_start=559
+  _globals['_IDENTITY']._serialized_end=765
+  _globals['_IDENTITY_SPECENTRY']._serialized_start=722
+  _globals['_IDENTITY_SPECENTRY']._serialized_end=765
+  _globals['_JOINREQUEST']._serialized_start=767
+  _globals['_JOINREQUEST']._serialized_end=893
+  _globals['_MESHVIEW']._serialized_start=895
+  _globals['_MESHVIEW']._serialized_end=1011
+  _globals['_REGISTRY']._serialized_start=1014
+  _globals['_REGISTRY']._serialized_end=1144
 # @@protoc_insertion_point(module_scope)

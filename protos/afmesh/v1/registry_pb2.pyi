@@ -50,6 +50,8 @@ class MeshConfig(_message.Message):
     FFN_TP_FIELD_NUMBER: _builtins.int
     FFN_PP_FIELD_NUMBER: _builtins.int
     COLOCATED_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    FRAME_DTYPE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     revision: _builtins.str
     """The Hugging Face commit that every member loads; empty for a folder."""
@@ -67,6 +69,10 @@ class MeshConfig(_message.Message):
     ffn_tp: _builtins.int
     ffn_pp: _builtins.int
     colocated: _builtins.bool
+    quantization: _builtins.str
+    """"fp8" converts a 16-bit checkpoint while loading."""
+    frame_dtype: _builtins.str
+    """Of hidden states on their way to the FFN: "auto" or "fp8"."""
     def __init__(
         self,
         *,
@@ -83,10 +89,12 @@ class MeshConfig(_message.Message):
         ffn_tp: _builtins.int = ...,
         ffn_pp: _builtins.int = ...,
         colocated: _builtins.bool = ...,
+        quantization: _builtins.str = ...,
+        frame_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "colocated", b"colocated", "dtype", b"dtype", "ffn_ep", b"ffn_ep", "ffn_pp", b"ffn_pp", "ffn_replicas", b"ffn_replicas", "ffn_tp", b"ffn_tp", "load_format", b"load_format", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "served_model_name", b"served_model_name", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "colocated", b"colocated", "dtype", b"dtype", "ffn_ep", b"ffn_ep", "ffn_pp", b"ffn_pp", "ffn_replicas", b"ffn_replicas", "ffn_tp", b"ffn_tp", "frame_dtype", b"frame_dtype", "load_format", b"load_format", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "revision", b"revision", "served_model_name", b"served_model_name", "tokenizer", b"tokenizer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -183,12 +191,14 @@ class Identity(_message.Message):
     LOAD_FORMAT_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    FRAME_DTYPE_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     model: _builtins.str
     dtype: _builtins.str
     load_format: _builtins.str
     layout: _builtins.str
     """"ep x tp x pp", or "colocated"."""
+    frame_dtype: _builtins.str
     @_builtins.property
     def spec(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The model's shape as this member read it, field by field."""
@@ -202,10 +212,11 @@ class Identity(_message.Message):
         load_format: _builtins.str = ...,
         spec: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         layout: _builtins.str = ...,
+        frame_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout", b"layout", "load_format", b"load_format", "model", b"model", "protocol", b"protocol", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "frame_dtype", b"frame_dtype", "layout", b"layout", "load_format", b"load_format", "model", b"model", "protocol", b"protocol", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,58 +292,3 @@ class MeshView(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MeshView: _TypeAlias = MeshView  # noqa: Y015
-
-@_typing.final
-class MeasureRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
-
-@_typing.final
-class Measurements(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class ValuesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    VALUES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
-    def __init__(
-        self,
-        *,
-        values: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Measurements: _TypeAlias = Measurements  # noqa: Y015

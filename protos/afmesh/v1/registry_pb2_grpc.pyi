@@ -71,31 +71,3 @@ class RegistryServicer(metaclass=_abc_1.ABCMeta):
         """
 
 def add_RegistryServicer_to_server(servicer: RegistryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
-
-class MonitorStub:
-    """Served by every worker; the router gathers these for /metrics."""
-
-    @_typing.overload
-    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
-    @_typing.overload
-    def __new__(cls, channel: _aio.Channel) -> MonitorAsyncStub: ...
-    Measure: _grpc.UnaryUnaryMultiCallable[_registry_pb2.MeasureRequest, _registry_pb2.Measurements]
-
-@_typing.type_check_only
-class MonitorAsyncStub(MonitorStub):
-    """Served by every worker; the router gathers these for /metrics."""
-
-    def __init__(self, channel: _aio.Channel) -> None: ...
-    Measure: _aio.UnaryUnaryMultiCallable[_registry_pb2.MeasureRequest, _registry_pb2.Measurements]  # type: ignore[assignment]
-
-class MonitorServicer(metaclass=_abc_1.ABCMeta):
-    """Served by every worker; the router gathers these for /metrics."""
-
-    @_abc_1.abstractmethod
-    def Measure(
-        self,
-        request: _registry_pb2.MeasureRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_registry_pb2.Measurements, _abc.Awaitable[_registry_pb2.Measurements]]: ...
-
-def add_MonitorServicer_to_server(servicer: MonitorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -5,8 +5,8 @@ from torch import Tensor
 from afmesh.kernels.types import Routed
 from afmesh.models.decoder import Pausing
 from afmesh.models.ffn import FfnShard
-from afmesh.transport.frames import RowFormat
 from afmesh.transport.route import routed_buffers
+from afmesh.transport.rows import RowFormat
 
 
 class LocalRoute:

@@ -11,7 +11,8 @@ from afmesh.attention.colocated import LocalRoute
 from afmesh.attention.inputs import InputBuffer, Shape
 from afmesh.attention.scheduler import Plan, StepScores
 from afmesh.attention.tail import Tail
-from afmesh.models.decoder import Decoder, KvCache, Pausing
+from afmesh.models.decoder import Decoder, Pausing
+from afmesh.models.kv_cache import KvCache
 from afmesh.runtime.graphs import GraphPool
 from afmesh.transport import cuda
 from afmesh.transport.frames import STEP_MODULUS
@@ -117,6 +118,7 @@ class Runner:
             yield from self._compute(shape, route, capturing=False, sample=sample)
             return
         assert self._stream is not None
+        yield lambda: True  # a relay gets its turn between the two longest pieces of a launch
         if route is not self._route:
             self._route, self._graphs, self._pool = route, {}, GraphPool()
         if graph_size not in self._graphs:

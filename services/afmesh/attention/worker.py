@@ -15,12 +15,13 @@ from afmesh.attention.pages import PagePool
 from afmesh.attention.runner import Runner
 from afmesh.attention.scheduler import Scheduler
 from afmesh.attention.service import AttentionService
-from afmesh.models.decoder import Decoder, KvCache
-from afmesh.models.ffn import FfnShard, shard_parameters
+from afmesh.models.decoder import Decoder
+from afmesh.models.ffn import FfnShard, shard_bytes
+from afmesh.models.kv_cache import KvCache
 from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
+from afmesh.runtime.monitor import add_monitor
 from afmesh.runtime.worker import Worker
-from afmesh.transport.frames import RowFormat
 from afmesh.transport.pool import FfnPool
 from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
 from afmesh.v1.registry_pb2 import Member
@@ -47,26 +48,24 @@ class AttentionWorker:
     async def start(self) -> None:
         worker, spec, config = self._worker, self._worker.spec, self._config
         whole = worker.layout.shards[0]
-        worker.declare_memory(
-            spec.attention_parameters + self._colocated * shard_parameters(spec, whole), self._working
-        )
+        weights = spec.attention_bytes(worker.dtype) + self._colocated * shard_bytes(spec, whole, worker.dtype)
+        worker.declare_memory(weights, self._working)
         # Now, because reading a vocabulary holds the GIL for up to a second.
         grammars = await asyncio.to_thread(Grammars, self._mesh.source, self._mesh.config.tokenizer, spec.vocab_size)
-        decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels))
+        decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels, worker.layout))
         if self._colocated:
             self._shard = await worker.load(lambda: FfnShard(spec, whole, worker.weights, worker.kernels))
         else:
             await worker.wait_for(self._unheld_shards)
 
-        pages, max_length = memory.fit_pool(
-            spec, worker.dtype, await self._pool_bytes(), self._mesh.config.max_model_len
-        )
+        kv_dtype = worker.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+        pages, max_length = memory.fit_pool(spec, kv_dtype, await self._pool_bytes(), self._mesh.config.max_model_len)
         lanes = self._microbatches()
         self._mesh.announce(microbatches=lanes)
         budget = max(self._tokens // lanes, 1)
 
         def make_runners() -> list[Runner]:
-            cache = KvCache.allocate(spec, pages, max_length, decoder.embeddings)
+            cache = KvCache.allocate(spec, pages, max_length, kv_dtype, worker.device)
             runners = [
                 Runner(decoder, cache, budget, -(-config.max_num_seqs // lanes), worker.graphs) for _ in range(lanes)
             ]
@@ -86,7 +85,8 @@ class AttentionWorker:
         )
         await self._warm_up()
         add_AttentionServicer_to_server(service, worker.server)
-        await worker.serve(self._measure)
+        add_monitor(worker.server, self._measure)
+        await worker.serve()
 
     def _unheld_shards(self) -> str:
         held = {member.shard for member in self._mesh.members("ffn")}
@@ -141,8 +141,7 @@ class AttentionWorker:
     async def _reach_ffn(self, lanes: int, capacity: int) -> FfnPool | list[LocalRoute]:
         worker = self._worker
         if (shard := self._shard) is not None:
-            row = RowFormat.of(worker.spec, worker.dtype)
-            return await worker.thread.call(lambda: [LocalRoute(shard, row, capacity) for _ in range(lanes)])
+            return await worker.thread.call(lambda: [LocalRoute(shard, worker.row, capacity) for _ in range(lanes)])
         self._pool = FfnPool(self._mesh, worker.layout, await worker.open_sidecar(), worker.thread, lanes, capacity)
         return self._pool
 

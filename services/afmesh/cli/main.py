@@ -9,6 +9,8 @@ import typer
 from afmesh.bench.config import BenchConfig
 from afmesh.cli.chat_config import ChatConfig
 from afmesh.cli.options import option, with_settings
+from afmesh.cli.status_config import StatusConfig
+from afmesh.doctor.config import DoctorConfig
 from afmesh.runtime.config import (
     DEFAULT_REGISTRY_PORT,
     AccessConfig,
@@ -28,6 +30,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", envvar="AFMESH_MODEL")]
 Registry = Annotated[str, option("registry", "HOST:PORT of the mesh's registry.")]
 OwnDevice = Annotated[Device, option("device", "auto takes a GPU if there is one.")]
+AsJson = Annotated[bool, option("json", "Print the report as JSON.")]
 _REGISTRY = f"127.0.0.1:{DEFAULT_REGISTRY_PORT}"
 
 
@@ -130,11 +133,29 @@ def chat(config: ChatConfig) -> None:
 
 @app.command()
 @with_settings
-def bench(config: BenchConfig, json: Annotated[bool, option("json", "Print the report as JSON.")] = False) -> None:
+def bench(config: BenchConfig, json: AsJson = False) -> None:
     """Measure the throughput and latency of any OpenAI-compatible server."""
     from afmesh.bench import report
 
     raise typer.Exit(report.main(config, json))
+
+
+@app.command()
+@with_settings
+def status(config: StatusConfig, json: AsJson = False) -> None:
+    """Show a running mesh's members, links and load, and what holds it back."""
+    from afmesh.cli import status as report
+
+    raise typer.Exit(report.main(config, json))
+
+
+@app.command()
+@with_settings
+def doctor(config: DoctorConfig, access: AccessConfig, json: AsJson = False) -> None:
+    """Check this host's GPUs, transports and limits, and say how to mend what is wrong."""
+    from afmesh.doctor import report
+
+    raise typer.Exit(report.main(config, access, json))
 
 
 def _prepare_for_torch() -> None:

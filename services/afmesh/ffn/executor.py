@@ -13,10 +13,11 @@ from afmesh.kernels.types import Routed
 from afmesh.models.ffn import FfnShard
 from afmesh.runtime.graphs import GraphPool
 from afmesh.transport import cuda
-from afmesh.transport.frames import DOORBELL, RowFormat
+from afmesh.transport.frames import DOORBELL
 from afmesh.transport.inbound import Inbound
 from afmesh.transport.merging import MAX_FRAMES, MAX_ROWS
 from afmesh.transport.route import routed_buffers
+from afmesh.transport.rows import RowFormat
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class HostExecutor:
         hidden, experts, weights = (
             self._pieces[0] if len(frames) == 1 else map(torch.cat, zip(*self._pieces, strict=True))
         )
+        hidden = frames[0][0].mailbox.decode(hidden)
         served, ids = self._shard.served_ids(layer), experts.numpy()
         local = torch.from_numpy(np.where((ids >= served.start) & (ids < served.stop), ids - served.start, -1))
         out, start = self._shard.forward(layer, Routed(hidden, local, weights)), 0

@@ -10,12 +10,12 @@ import grpc
 
 from afmesh.ffn.engine import FfnEngine
 from afmesh.ffn.executor import DeviceExecutor, Executor, HostExecutor
-from afmesh.models.ffn import FfnShard, shard_parameters
+from afmesh.models.ffn import FfnShard, shard_bytes
 from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
+from afmesh.runtime.monitor import add_monitor
 from afmesh.runtime.worker import Worker
 from afmesh.transport import ucx
-from afmesh.transport.frames import RowFormat
 from afmesh.transport.merging import MAX_ROWS
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
@@ -91,8 +91,8 @@ class FfnService(FfnServicer):
 
 async def _start(worker: Worker) -> FfnService:
     spec, shard = worker.spec, worker.layout.shards[worker.mesh.me.shard]
-    row = RowFormat.of(spec, worker.dtype)
-    worker.declare_memory(shard_parameters(spec, shard), 2 * MAX_ROWS * spec.top_k * row.reply_bytes)
+    row = worker.row
+    worker.declare_memory(shard_bytes(spec, shard, worker.dtype), 2 * MAX_ROWS * row.top_k * row.reply_bytes)
     log.info("loading %s", shard)
     weights: FfnShard = await worker.load(lambda: FfnShard(spec, shard, worker.weights, worker.kernels))
     executor: Executor = await worker.load(
@@ -103,7 +103,8 @@ async def _start(worker: Worker) -> FfnService:
     worker.thread.drive(engine.turn)
     service = FfnService(worker, weights, engine, sidecar)
     add_FfnServicer_to_server(service, worker.server)
-    await worker.serve(service.measure)
+    add_monitor(worker.server, service.measure)
+    await worker.serve()
     return service
 
 

@@ -11,8 +11,9 @@ from prometheus_client.registry import Collector
 from afmesh.router.frontend import Frontend
 from afmesh.runtime import rpc
 from afmesh.runtime.config import AccessConfig
-from afmesh.v1.registry_pb2 import MeasureRequest, Member
-from afmesh.v1.registry_pb2_grpc import MonitorStub
+from afmesh.v1.monitor_pb2 import MeasureRequest
+from afmesh.v1.monitor_pb2_grpc import MonitorStub
+from afmesh.v1.registry_pb2 import Member
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 _ANSWER_SECONDS = 2.0

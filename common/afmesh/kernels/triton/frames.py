@@ -10,7 +10,8 @@ from torch import Tensor
 
 from afmesh.kernels.triton.experts import add_choices
 from afmesh.kernels.types import Routed
-from afmesh.transport.frames import ANSWERED, DOORBELL, STEP_SHIFT, RowFormat
+from afmesh.transport.frames import ANSWERED, DOORBELL, STEP_SHIFT
+from afmesh.transport.rows import RowFormat
 
 _BLOCK = 1024
 

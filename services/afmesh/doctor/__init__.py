@@ -1,0 +1,1 @@
+"""`afmesh doctor`: checks a host before it joins a mesh."""
