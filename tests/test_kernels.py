@@ -5,10 +5,13 @@ from itertools import accumulate
 import pytest
 import torch
 
+from afmesh.kernels import fp8
+from afmesh.kernels.onednn import OneDnnKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton import frames
 from afmesh.kernels.triton.kernels import TritonKernels
-from afmesh.kernels.types import PAGE, Adjustments, PagedBatch, Routed, Sampling
+from afmesh.kernels.types import PAGE, Adjustments, Gate, PagedBatch, Routed, Sampling
+from afmesh.models.spec import Gating
 from afmesh.transport.frames import ANSWERED, DOORBELL, doorbell
 from afmesh.transport.mailbox import Mailbox
 from afmesh.transport.route import routed_buffers
@@ -18,6 +21,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 REFERENCE, TRITON = Kernels(), TritonKernels()
 gpu = pytest.mark.gpu
+FP8_ERROR = 0.04  # one rounding makes 0.027
 
 
 @pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
@@ -34,10 +38,10 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, allowed=0.0):
     """By relative error, against the reference in float32."""
     error = (actual.float() - expected).norm() / expected.norm()
-    assert error < (2e-5 if actual.dtype == torch.float32 else 1e-2)
+    assert error < max(allowed, {4: 2e-5, 2: 1e-2, 1: FP8_ERROR}[actual.element_size()])
 
 
 def paged_batch(sequences, padding=0):
@@ -73,59 +77,113 @@ def test_add_norm(dtype, width):
     assert_close(residual, expected_residual)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 4, 128, True)])
-def test_rotate_and_store(dtype, heads, kv_heads, dim, normed):
+def test_norm_of_a_part_of_each_row(dtype):
+    x, weight = randn(3, 208, dtype=dtype), randn(48, dtype=dtype)
+    expected = x.float().clone()
+    REFERENCE.norm(expected[:, 32:80], weight.float(), 1e-5)
+    TRITON.norm(x[:, 32:80], weight, 1e-5)
+    assert_close(x, expected)
+
+
+def caches(shape, dtype, narrow):
+    """An empty one for each side."""
+    kinds = (fp8.DTYPE, fp8.DTYPE) if narrow else (dtype, torch.float32)
+    return [torch.zeros(shape, device=DEVICE).to(kind) for kind in kinds]
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["", "fp8"])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 5, 128, True)])
+def test_rotate_and_store(dtype, heads, kv_heads, dim, normed, narrow):
     batch, slots = paged_batch([(40, 1), (17, 1), (1, 1)], padding=1)
     qkv, angles = randn(4, heads + 2 * kv_heads, dim, dtype=dtype), randn(64, dim)
-    norms = randn(2, dim, dtype=dtype) if normed else None
-    cache = torch.zeros(2, kv_heads, slots, dim, dtype=dtype, device=DEVICE)
-    expected_cache = cache.float().clone()
-    expected = REFERENCE.rotate_and_store(
-        qkv.float().clone(), norms.float() if normed else None, 1e-6, angles, expected_cache, batch
-    )
-    assert_close(TRITON.rotate_and_store(qkv, norms, 1e-6, angles, cache, batch), expected)
-    assert_close(cache, expected_cache)
+    qkv[0, -1, 0] = 1000 if narrow else 1  # past FP8's range
+    norms, expected = randn(2, dim, dtype=dtype) if normed else None, qkv.float().clone()
+    cache, expected_cache = caches((2, kv_heads, slots, dim), dtype, narrow)
+    for kernels, x, into in ((REFERENCE, expected, expected_cache), (TRITON, qkv, cache)):
+        kernels.rotate_and_store(x[:, :heads], x[:, heads:], norms, 1e-6, angles, into, batch)
+    assert_close(qkv[:, :heads], expected[:, :heads])
+    assert_close(cache, expected_cache.float())
+
+
+@pytest.mark.parametrize(("interleaved", "narrow"), [(True, False), (False, False), (True, True)])
+def test_rotate_and_store_latent(dtype, interleaved, narrow):
+    batch, slots = paged_batch([(40, 1), (17, 1), (1, 1)], padding=1)
+    q, latent, angles = randn(4, 18, 36, dtype=dtype), randn(4, 68, dtype=dtype), randn(64, 12)
+    cache, expected_cache = caches((1, 1, slots, 52), dtype, narrow)
+    out, expected = randn(4, 18, 52, dtype=dtype)[..., 40:], randn(4, 18, 12)
+    wide = latent.float().clone()[:, 16:]
+    REFERENCE.rotate_and_store_latent(q.float()[..., 24:], expected, wide, interleaved, angles, expected_cache, batch)
+    TRITON.rotate_and_store_latent(q[..., 24:], out, latent[:, 16:], interleaved, angles, cache, batch)
+    assert_close(out, expected)
+    assert_close(cache, expected_cache.float())
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "sequences", "padding"),
+    ("heads", "kv_heads", "dim", "rank", "narrow", "sequences", "padding"),
     [
-        (6, 2, 24, [(70, 1), (1, 1), (16, 1)], 1),
-        (6, 2, 24, [(33, 1), (50, 20), (5, 5)], 0),
-        (2, 2, 16, [(130, 1)], 0),
-        (4, 1, 16, [(3 + index, 1) for index in range(17)], 0),
-        pytest.param(32, 4, 128, [(1 + 61 * index, 1) for index in range(70)], 10, marks=gpu),
-        pytest.param(32, 4, 128, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 0, marks=gpu),
-        pytest.param(9, 3, 64, [(900, 1), (600, 300)], 0, marks=gpu),
+        (6, 2, 24, 0, False, [(70, 1), (1, 1), (16, 1)], 1),
+        (6, 2, 24, 0, False, [(33, 1), (50, 20), (5, 5)], 0),
+        (2, 2, 16, 0, False, [(130, 1)], 0),
+        (4, 1, 16, 0, False, [(3 + index, 1) for index in range(17)], 0),
+        (6, 2, 32, 0, True, [(33, 1), (50, 20)], 0),
+        (6, 1, 52, 40, False, [(70, 1), (50, 20)], 0),
+        (70, 1, 48, 32, True, [(40, 1), (3, 2)], 0),
+        pytest.param(32, 4, 128, 0, False, [(1 + 61 * index, 1) for index in range(70)], 10, marks=gpu),
+        pytest.param(32, 4, 128, 0, False, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 0, marks=gpu),
+        pytest.param(9, 3, 64, 0, False, [(900, 1), (600, 300)], 0, marks=gpu),
+        *(
+            pytest.param(*shape, narrow, [(3000, 1), (7, 1), (600, 300)], 0, marks=gpu)
+            for shape in ((64, 1, 256, 0), (128, 1, 576, 512))
+            for narrow in (False, True)
+        ),
     ],
 )
-def test_attend(dtype, heads, kv_heads, dim, sequences, padding):
+def test_attend(dtype, heads, kv_heads, dim, rank, narrow, sequences, padding):
     batch, slots = paged_batch(sequences, padding)
     q = randn(len(batch.slots), heads + 2, dim, dtype=dtype)[:, :heads]
-    cache = randn(2, kv_heads, slots, dim, dtype=dtype)
+    cache = randn(1 if rank else 2, kv_heads, slots, dim, dtype=dtype)
     for (length, _), first in zip(sequences, batch.page_starts.tolist(), strict=False):
         last_page = int(batch.pages[first + (length - 1) // PAGE])
         cache[:, :, last_page * PAGE + (length - 1) % PAGE + 1 : (last_page + 1) * PAGE] = torch.nan  # never written
-    count = int(batch.count)
-    expected = REFERENCE.attend(q.float().contiguous(), cache.float(), batch, 0.2)
-    assert_close(TRITON.attend(q, cache, batch, 0.2)[:count], expected[:count])
+    cache, count, scale = cache.to(fp8.DTYPE if narrow else dtype), int(batch.count), 2 * dim**-0.5
+    expected = REFERENCE.attend(q.float().contiguous(), cache.float(), batch, scale, rank or dim)
+    assert_close(TRITON.attend(q, cache, batch, scale, rank or dim)[:count], expected[:count])
 
 
-@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(7, 3, False), (128, 8, True)])
-def test_gate(dtype, experts, top_k, renormalize):
-    logits = torch.stack([torch.randperm(experts, device=DEVICE) / 16 for _ in range(6)]).to(dtype)  # no ties
-    actual, expected = (routed_buffers(RowFormat(16, top_k, "float32"), 6, DEVICE) for _ in range(2))
-    REFERENCE.gate(logits, ints([4]), renormalize, expected)
-    TRITON.gate(logits, ints([4]), renormalize, actual)
+DEEPSEEK = Gating(sigmoid=True, groups=8, top_groups=4, group_leaders=2, renormalize=True, scale=2.5)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "rule", "pieces", "shared_logit"),
+    [
+        (7, 3, Gating(), 0, False),
+        (128, 8, Gating(renormalize=True), 0, False),
+        (60, 4, Gating(), 4, True),
+        (160, 6, Gating(groups=8, top_groups=3, scale=16.0), 2, False),
+        (256, 8, DEEPSEEK, 1, False),
+    ],
+)
+def test_gate(dtype, experts, top_k, rule, pieces, shared_logit):
+    logits = (
+        torch.stack([torch.randperm(experts + 1, device=DEVICE) - 128 for _ in range(6)]).div(32).to(dtype)
+    )  # no ties
+    bias = randn(experts, scale=0.2) - 1 if rule.sigmoid else None  # merits on both sides of zero
+    ids = torch.randperm(2 * experts, device=DEVICE).int().view(-1, 2) if pieces else None
+    gate = Gate(rule, experts, top_k, bias, ids, shared_logit)
+    actual, expected = (routed_buffers(RowFormat(16, top_k + pieces, "float32"), 6, DEVICE) for _ in range(2))
+    REFERENCE.gate(logits, ints([4]), gate, expected)
+    TRITON.gate(logits, ints([4]), gate, actual)
     assert actual.experts.tolist() == expected.experts.tolist()
     assert_close(actual.weights, expected.weights)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_gate_chooses_distinct_experts_even_for_nan():
-    routed = routed_buffers(RowFormat(16, 3, "float32"), 1, DEVICE)
-    TRITON.gate(torch.full((1, 7), torch.nan, device=DEVICE), ints([1]), True, routed)
-    assert len(set(routed.experts[0].tolist()) & set(range(7))) == 3
+@pytest.mark.parametrize("rule", [Gating(renormalize=True), DEEPSEEK])
+def test_gate_chooses_distinct_experts_even_for_nan(rule):
+    routed = routed_buffers(RowFormat(16, 3, "float32"), 2, DEVICE)
+    logits = ints([[0x7FFFFFFF], [-1]]).view(torch.float32).repeat(1, 24)
+    TRITON.gate(logits, ints([2]), Gate(rule, 24, 3), routed)
+    assert [len(set(chosen) & set(range(24))) for chosen in routed.experts.tolist()] == [3, 3]
 
 
 def random_routed(tokens, hidden, experts, top_k, dtype):
@@ -138,18 +196,70 @@ def random_routed(tokens, hidden, experts, top_k, dtype):
     [(1, 96, 80, 7, 2), (37, 96, 80, 3, 2), (9, 64, 24, 8, 3)]
     + [pytest.param(tokens, 2048, 768, 128, 8, marks=gpu) for tokens in (1, 64, 256, 600, 2100)],
 )
-def test_experts(dtype, tokens, hidden, width, experts, top_k):
+@pytest.mark.parametrize("kernels", [TRITON, OneDnnKernels()], ids=["triton", "onednn"])
+def test_experts(kernels, dtype, tokens, hidden, width, experts, top_k):
+    if kernels is not TRITON and ON_GPU:
+        pytest.skip("oneDNN is for the CPU")
     routed = random_routed(tokens, hidden, experts, top_k, dtype)
     routed.experts[1::4, 0] = -1
     gate_up = randn(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
     down = randn(experts, hidden, width, dtype=dtype, scale=width**-0.5)
     load, expected_load = torch.zeros(2, 2, experts, dtype=torch.int64, device=DEVICE).unbind()
     parts = REFERENCE.experts(
-        routed._replace(hidden=routed.hidden.float()), gate_up.float(), down.float(), expected_load
+        routed._replace(hidden=routed.hidden.float()), list(gate_up.float()), list(down.float()), expected_load
     )
-    actual = TRITON.sum_choices(TRITON.experts(routed, gate_up, down, load), routed.experts)
+    actual = kernels.sum_choices(
+        kernels.experts(routed, kernels.stack(gate_up), kernels.stack(down), load), routed.experts
+    )
     assert_close(actual, REFERENCE.sum_choices(parts, routed.experts))
     assert load.tolist() == expected_load.tolist()
+
+
+def fp8_matrix(rows, columns):
+    """Its blocks' scales are far apart."""
+    values, scales = fp8.quantize(randn(rows, columns, scale=columns**-0.5))
+    return fp8.Fp8(values, scales * (0.25 + 2 * torch.rand_like(scales)))
+
+
+def rounded(x):
+    """Values that FP8 holds exactly, in blocks of unlike sizes."""
+    sizes = torch.logspace(-1, 1, x.shape[1], device=DEVICE)
+    return fp8.dequantize(fp8.quantize(x * sizes, rows=1), x.dtype, rows=1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [(1, 200, 400), (20, 96, 80), (70, 300, 256)]
+    + [pytest.param(tokens, 2112, 7168, marks=gpu) for tokens in (3, 48, 128, 1500)],
+)
+def test_linear_in_fp8(dtype, tokens, n, k):
+    x, weight, bias = rounded(randn(tokens, k, dtype=dtype)), fp8_matrix(n, k), randn(n, dtype=dtype)
+    strided = torch.cat([x, x[:, :16]], 1)[:, :k]
+    # The tensor cores' own sums are short of float32.
+    assert_close(TRITON.linear(strided, weight, bias), REFERENCE.linear(x.float(), weight, bias.float()), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "experts", "top_k"),
+    [(1, 160, 144, 5, 2), (70, 256, 128, 3, 2)]
+    + [pytest.param(n, 1024, 768, 16, 4, marks=gpu) for n in (64, 150, 700)],
+)
+def test_experts_in_fp8(dtype, tokens, hidden, width, experts, top_k):
+    routed = random_routed(tokens, hidden, experts, top_k, dtype)
+    routed = routed._replace(hidden=rounded(routed.hidden))
+    routed.experts[1::4, 0] = -1
+    matrices = [[fp8_matrix(*shape) for _ in range(experts)] for shape in ((2 * width, hidden), (hidden, width))]
+    load = torch.zeros(2, experts, dtype=torch.int64, device=DEVICE)
+    parts = REFERENCE.experts(routed._replace(hidden=routed.hidden.float()), *matrices, load)
+    actual = TRITON.sum_choices(TRITON.experts(routed, *map(TRITON.stack, matrices), load), routed.experts)
+    assert_close(actual, REFERENCE.sum_choices(parts, routed.experts), FP8_ERROR)  # SwiGLU's result is rounded
+
+
+def test_linear_in_float32(dtype):
+    x, weight = randn(5, 256, dtype=dtype), randn(24, 256, dtype=dtype)
+    actual = TRITON.linear_in_float32(x, weight)
+    assert actual.dtype == torch.float32
+    assert_close(actual, (x.double() @ weight.double().T).float())
 
 
 def test_swiglu(dtype):
@@ -223,11 +333,13 @@ def test_adjust(dtype, width):
     assert expected[3].equal(logits[3].float())
 
 
-def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype):
+@pytest.mark.parametrize("narrow", [False, True], ids=["", "fp8"])
+def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype, narrow):
     """The whole way of a token: pack, ring, gather, scatter, answer, combine. Each shard doubles its part."""
-    row, tokens = RowFormat(1104, 2, str(dtype).removeprefix("torch.")), 9
+    row, tokens = RowFormat(1104, 2, str(dtype).removeprefix("torch."), narrow), 9
     served = [range(2), range(2, 5), range(6, 7)]
     routed = random_routed(tokens, row.width, 5, 2, dtype)
+    routed = routed._replace(hidden=rounded(routed.hidden))
     routed.experts[-1] = -1  # padding
     boxes = [Mailbox.allocate(row, 16, DEVICE, ON_GPU and index != 1) for index in range(3)]
 
@@ -240,6 +352,8 @@ def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype):
     assert counts.tolist() == needed
     assert [box.words[DOORBELL] for box in boxes] == [doorbell(5, 3, count) for count in needed]
     assert [box.words[ANSWERED] for box in boxes] == [0, 0, 1]
+    as_a_cpu_reads_it = boxes[1].decode(boxes[1].frame().hidden[: needed[1]])
+    assert as_a_cpu_reads_it.equal(routed.hidden[rows[1] >= 0].cpu())
 
     for box, ids, count in zip(boxes[:2], served, needed, strict=False):
         table = torch.zeros(4, 8, dtype=torch.int64, device=DEVICE)

@@ -56,8 +56,8 @@ class Recording(Checkpoint):
         super().__init__(ModelSource(folder), torch.float32, CPU)
         self.values = {}
 
-    def read(self, name, shape, *part):
-        tensor = super().read(name, shape, *part)
+    def read(self, name, shape, *part, dtype=None):
+        tensor = super().read(name, shape, *part, dtype=dtype)
         self.values[name] = self.values.get(name, 0) + tensor.numel()
         return tensor
 

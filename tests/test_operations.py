@@ -169,7 +169,12 @@ def test_nothing_outlives_the_launcher(model, tmp_path, number, stage, device):
     wait_until(lambda: not descendants(), "the processes to end", 10)
     wait_until(lambda: is_free(port), "the port to be free", 10)
     assert not [path for path in mapped if os.path.exists(path)]
-    assert not [line for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:] if int(line.split()[4]) in pids]
+    segments = Path("/proc/sysvipc/shm")
+    wait_until(
+        lambda: not any(int(line.split()[4]) in pids for line in segments.read_text().splitlines()[1:]),
+        "their shared memory to go",
+        10,
+    )
     assert not list(tmp_path.glob("afmesh*"))
     if device == "cuda":
         wait_until(lambda: not pids & gpu_processes(), "the GPU memory to be freed", 10)

@@ -73,7 +73,7 @@ def attention_inputs(sequences, context, new):
 
 def time_attention(sequences, context, new=1):
     q, caches, batch = attention_inputs(sequences, context, new)
-    return microseconds(*(partial(KERNELS.attend, q, kv, batch, SPEC.attention_scale) for kv in caches))
+    return microseconds(*(partial(KERNELS.attend, q, kv, batch, SPEC.attention_scale, SPEC.head_dim) for kv in caches))
 
 
 def main():

@@ -1,12 +1,16 @@
 """Small random checkpoints saved by transformers, with a tokenizer made on the spot, and transformers' answers."""
 
+import copy
 import functools
 import random
 import shutil
+from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from support import step3
 
 VOCAB = 512  # the tokenizer is smaller, as it is in many real models
 CONTEXT = 1024
@@ -22,6 +26,7 @@ Naïve café façades, 混合专家模型, смесь экспертов, 🙂�
 _COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": 96,
+    "intermediate_size": 144,
     "num_hidden_layers": 3,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
@@ -30,30 +35,45 @@ _COMMON = {
     "eos_token_id": 0,
     "bos_token_id": None,
 }
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**_COMMON, intermediate_size=160, attention_bias=True, head_dim=24),
-    "granite": lambda: transformers.GraniteMoeConfig(
-        **_COMMON,
-        intermediate_size=80,
-        num_local_experts=8,
-        num_experts_per_tok=3,
-        attention_multiplier=0.2,
-        embedding_multiplier=1.5,
-        residual_multiplier=0.7,
-        logits_scaling=2.0,
-        tie_word_embeddings=True,
-    ),
-    # Seven experts and three layers divide by nothing, and one layer is dense.
-    "qwen": lambda: transformers.Qwen3MoeConfig(
-        **_COMMON,
-        head_dim=32,
-        intermediate_size=144,
-        moe_intermediate_size=80,
-        num_experts=7,
-        num_experts_per_tok=2,
-        mlp_only_layers=[1],
-    ),
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Seven experts and three layers divide by nothing, and one layer is dense.
+_QWEN_EXPERTS = {"moe_intermediate_size": 80, "num_experts": 7, "num_experts_per_tok": 2, "mlp_only_layers": [1]}
+_DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "moe_intermediate_size": 48,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }
+_GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 2.0}
+# Each family's class in transformers, and settings that leave none of its features off.
+CONFIGS = {
+    "llama": ("Llama", {"attention_bias": True, "head_dim": 24, "rope_parameters": _LLAMA3}),
+    "granite": (
+        "GraniteMoe",
+        _GRANITE
+        | {"intermediate_size": 80, "num_local_experts": 8, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    ),
+    "qwen": ("Qwen3Moe", _QWEN_EXPERTS | {"head_dim": 32}),
+    "qwen2": ("Qwen2", {"tie_word_embeddings": True, "vocab_size": VOCAB + 3}),
+    "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": _YARN}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4}),
+    "olmoe": ("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3, "clip_qkv": 2.0}),
+    "qwen2-moe": ("Qwen2Moe", _QWEN_EXPERTS | {"shared_expert_intermediate_size": 176}),
+    "deepseek-v2": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("DeepseekV3", _DEEPSEEK | {"q_lora_rank": 48}),
+}
+FAMILIES = [*CONFIGS, "step3"]
 
 
 def save_tokenizer(folder):
@@ -71,15 +91,19 @@ def save_tokenizer(folder):
     tokenizer.save_pretrained(folder)
 
 
-def save_checkpoint(family, folder):
+def save_checkpoint(family, folder, **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up
-                parameter.add_(torch.randn_like(parameter) * 0.2)
-    model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen" else "1GB")
     save_tokenizer(folder)
+    if family == "step3":
+        step3.save(folder, **changes)
+        return str(folder)
+    name, settings = CONFIGS[family]
+    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(_COMMON | settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up
+            tensor.add_(torch.randn_like(tensor) * 0.2)
+    model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen" else "1GB")
     return str(folder)
 
 
@@ -116,11 +140,8 @@ class Reference:
     def logits(self, tokens):
         return self.model(torch.tensor([tokens])).logits[0]
 
-    @torch.no_grad()
-    def regret(self, prompt, output):
-        """How far below the best logit each generated token lies, in standard deviations of the logits."""
-        logits = self.model(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
-        return (logits.max(-1).values - logits[range(len(output)), output]) / logits.std(-1)
 
-
-reference = functools.cache(Reference)
+@functools.cache
+def reference(name):
+    config = Path(name, "config.json")
+    return step3.Step3(name) if config.exists() and step3.ARCHITECTURE in config.read_text() else Reference(name)

@@ -11,6 +11,15 @@ from afmesh.runtime.errors import StartupError
 log = logging.getLogger(__name__)
 
 
+def _has_fp8(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= (8, 9)
+
+
+def require_fp8(device: torch.device, option: str) -> None:
+    if device.type == "cuda" and not _has_fp8(device):
+        raise StartupError(f"{option} needs a CPU, or a GPU of compute capability 8.9 or later")
+
+
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
@@ -19,7 +28,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         from afmesh.kernels.triton.kernels import TritonKernels
 
         log.info("kernels: Triton, on %s", torch.cuda.get_device_name(device))
-        return TritonKernels()
+        return TritonKernels(keeps_fp8=_has_fp8(device))
     if OneDnnKernels.supports(dtype):
         log.info("kernels: torch with oneDNN, on %d CPU threads", torch.get_num_threads())
         return OneDnnKernels()

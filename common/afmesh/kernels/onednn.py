@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Matrices, Routed
+from afmesh.kernels.types import Matrices, Matrix, Routed
 
 
 class OneDnnKernels(Kernels):
@@ -18,16 +18,18 @@ class OneDnnKernels(Kernels):
             return False
         return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
-    def prepare(self, weight: Tensor) -> Tensor:
+    def prepare(self, weight: Matrix) -> Tensor:
         packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         return packed
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return out
 
     def experts(self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
         """The bookkeeping is numpy's: on a few numbers, torch's operators cost far more than their work."""
+        assert isinstance(gate_up, list)
+        assert isinstance(down, list)
         tokens, top_k = routed.experts.shape
         chosen = routed.experts.numpy().ravel()
         skipped, *counts = np.bincount(chosen + 1, minlength=len(down) + 1).tolist()

@@ -2,25 +2,37 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afmesh.kernels.types import PAGE, Adjustments, Matrices, PagedBatch, Routed, Sampling
+from afmesh.kernels import fp8
+from afmesh.kernels.types import PAGE, Adjustments, Gate, Matrices, Matrix, PagedBatch, Routed, Sampling
 
 
 class Kernels:
-    def prepare(self, weight: Tensor) -> Tensor:
+    keeps_fp8 = False  # whether matrices may be given in FP8
+
+    def prepare(self, weight: Matrix) -> Matrix:
         """A matrix in the form that `linear` reads fastest. Nothing else may use the result."""
         return weight
 
-    def stack(self, matrices: Iterable[Tensor]) -> Matrices:
+    def stack(self, matrices: Iterable[Matrix]) -> Matrices:
         """One matrix for each expert, in the form that `experts` takes."""
-        return [self.prepare(matrix) for matrix in matrices]
+        return [cast(Tensor, self.prepare(matrix)) for matrix in matrices]
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, fp8.plain(weight, x.dtype), bias)
+
+    def linear_in_float32(self, x: Tensor, weight: Matrix) -> Tensor:
+        """For a matrix that was not prepared."""
+        return F.linear(x.float(), fp8.plain(weight, torch.float32).float())
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        """Replaces each row by its RMS norm."""
+        x.copy_(_rms_norm(x, weight, eps))
 
     def add_norm(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
         """Adds `x * scale` to `residual` in place, and writes the sum's RMS norm to `out`."""
@@ -28,29 +40,47 @@ class Kernels:
         return out.copy_(_rms_norm(residual, weight, eps))
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
-    ) -> Tensor:
-        """Applies each head's norm and rotary position, writes K and V to the cache, and returns Q.
+        self, q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
+    ) -> None:
+        """Applies each head's norm and rotary position, to Q in place, and writes K and V to the cache.
 
-        qkv: [tokens, heads + 2 * kv_heads, head_dim], overwritten. norms: [2, head_dim], for Q and K.
+        q: [tokens, heads, head_dim]. kv: [tokens, 2 * kv_heads, head_dim], overwritten. norms: [2, head_dim].
         angles: [positions, head_dim], cosines then sines. cache: [2, kv_heads, slots, head_dim].
         """
-        kv_heads = cache.shape[1]
-        heads = qkv.shape[1] - 2 * kv_heads
-        qk = qkv[:, : heads + kv_heads]
-        if norms is not None:
-            qk = torch.cat([_rms_norm(qk[:, :heads], norms[0], eps), _rms_norm(qk[:, heads:], norms[1], eps)], 1)
         cos, sin = angles[batch.positions, None].chunk(2, -1)
-        low, high = qk.chunk(2, -1)
-        qkv[:, : heads + kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-        count = int(batch.count)
-        cache.flatten(0, 1)[:, batch.slots[:count]] = qkv[:count, heads:].transpose(0, 1)
-        return qkv[:, :heads]
+        for index, x in enumerate((q, kv[:, : cache.shape[1]])):
+            low, high = (x if norms is None else _rms_norm(x, norms[index], eps)).chunk(2, -1)
+            x.copy_(_rotate(low, high, cos, sin))
+        _store(kv, cache, batch)
 
-    def attend(self, q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-        """Causal attention of q [tokens, heads, head_dim] over each sequence's pages."""
-        _, kv_heads, _, head_dim = cache.shape
-        paged = cache.view(2 * kv_heads, -1, PAGE * head_dim)
+    def rotate_and_store_latent(
+        self,
+        q: Tensor,
+        out: Tensor,
+        latent: Tensor,
+        interleaved: bool,
+        angles: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+    ) -> None:
+        """Rotates q [tokens, heads, head_dim] into `out`, and caches `latent` with its last head_dim values rotated.
+
+        Interleaved pairs come out as two halves, in queries and keys alike. cache: [1, 1, slots, latent width].
+        """
+        cos, sin = angles[batch.positions, None].chunk(2, -1)
+        key = latent[:, None, -q.shape[2] :]
+        for x, target in ((q, out), (key, key)):
+            low, high = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+            target.copy_(_rotate(low, high, cos, sin))
+        _store(latent[:, None], cache, batch)
+
+    def attend(self, q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
+        """Causal attention of q [tokens, heads, width] over each sequence's pages.
+
+        A cache of latents holds keys alone, and their first `value_dim` columns serve as the values.
+        """
+        kinds, kv_heads, _, width = cache.shape
+        paged = cache.view(kinds * kv_heads, -1, PAGE * width)
         out = q.new_zeros(q.shape)
         starts = batch.starts.tolist()
         for index, (length, first) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
@@ -58,21 +88,36 @@ class Kernels:
                 continue
             rows = slice(starts[index], starts[index + 1])
             pages = batch.pages[first : first - (-length // PAGE)]
-            k, v = paged.index_select(1, pages).view(2, 1, kv_heads, -1, head_dim)[..., :length, :]
+            held = paged.index_select(1, pages).view(kinds, 1, kv_heads, -1, width)[..., :length, :].to(q.dtype)
+            k, v = held[0], held[-1]
             if index < batch.decodes:  # the heads that share a KV head act as its queries
-                grouped = q[rows].view(1, kv_heads, -1, head_dim)
-                out[rows] = F.scaled_dot_product_attention(grouped, k, v, scale=scale).reshape(1, -1, head_dim)
+                grouped = q[rows].view(1, kv_heads, -1, width)
+                out[rows] = F.scaled_dot_product_attention(grouped, k, v, scale=scale).reshape(1, -1, width)
             else:
                 visible = torch.arange(length, device=q.device) <= batch.positions[rows, None]
                 chunk = q[rows].transpose(0, 1)[None]
                 attended = F.scaled_dot_product_attention(chunk, k, v, visible, scale=scale, enable_gqa=True)
                 out[rows] = attended[0].transpose(0, 1)
-        return out
+        return out[..., :value_dim]
 
-    def gate(self, logits: Tensor, count: Tensor, renormalize: bool, into: Routed) -> None:
-        """Chooses each token's experts by softmax and top-k. Tokens past `count` get none."""
-        weights, experts = logits.float().softmax(-1).topk(into.experts.shape[1])
-        into.weights.copy_(weights / weights.sum(-1, keepdim=True) if renormalize else weights)
+    def gate(self, logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
+        """Chooses each token's experts, the best first. Tokens past `count` get none."""
+        rule, top_k, own = gate.rule, gate.top_k, logits[:, : gate.experts].float()
+        scores = own.sigmoid() if rule.sigmoid else own.softmax(-1)
+        merit = scores if gate.bias is None else scores + gate.bias
+        if rule.top_groups < rule.groups:
+            grouped = merit.view(len(merit), rule.groups, -1)
+            ranked = grouped.topk(rule.group_leaders).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+            merit = grouped.masked_fill(ranked.argsort()[..., None] >= rule.top_groups, -torch.inf).flatten(1)
+        experts = merit.topk(top_k).indices
+        weights = scores.gather(1, experts)
+        if rule.renormalize:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        into.weights[:, :top_k] = weights if rule.scale == 1 else weights * rule.scale
+        if gate.ids is not None:
+            pieces = torch.arange(into.experts.shape[1] - top_k, device=experts.device)
+            experts = torch.cat([gate.ids[experts, 0], gate.ids[experts[:, :1], 1] + pieces], 1)
+            into.weights[:, top_k:] = logits[:, gate.experts, None].float().sigmoid() if gate.shared_logit else 1.0
         into.experts.copy_(experts)
         into.experts[int(count) :] = -1
 
@@ -85,6 +130,8 @@ class Kernels:
 
         load: [2, experts] int64, to which it adds the tokens that each expert got, and 1 if it got any.
         """
+        assert isinstance(gate_up, list)
+        assert isinstance(down, list)
         tokens, top_k = routed.experts.shape
         chosen, pairs = routed.experts.flatten().sort(stable=True)
         counts = torch.bincount(chosen + 1, minlength=len(down) + 1)
@@ -138,6 +185,19 @@ class Kernels:
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+
+
+def _rotate(low: Tensor, high: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def _store(rows: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+    """An FP8 cache has no scales: what is too large for it is clipped."""
+    count = int(batch.count)
+    rows = rows[:count].transpose(0, 1)
+    if cache.dtype == fp8.DTYPE:
+        rows, cache = rows.clamp(-fp8.LARGEST, fp8.LARGEST).to(fp8.DTYPE).view(torch.uint8), cache.view(torch.uint8)
+    cache.flatten(0, 1)[:, batch.slots[:count]] = rows
 
 
 def _mix(x: Tensor) -> Tensor:

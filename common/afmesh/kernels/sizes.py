@@ -2,3 +2,4 @@
 
 PAGE = 16  # tokens in a page of the KV cache
 TOP_LOGPROBS = 20  # the most alternatives that are reported with a token
+FP8_BLOCK = 128  # an FP8 weight has one scale for each square of this side, and an activation for each such run

@@ -1,14 +1,16 @@
 """The bundles of tensors that kernels take."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.sizes import PAGE as PAGE
+from afmesh.models.spec import Gating
 
-Matrices = Tensor | Sequence[Tensor]  # one for each expert, stored as the device's kernels like them
+Matrix = Tensor | Fp8
+Matrices = Matrix | list[Tensor]  # one for each expert, stored as the device's kernels like them
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class Routed(NamedTuple):
 
     def first(self, rows: int) -> "Routed":
         return Routed(self.hidden[:rows], self.experts[:rows], self.weights[:rows])
+
+
+class Gate(NamedTuple):
+    """What turns a layer's router logits into choices. A logit past the experts' weighs the shared expert."""
+
+    rule: Gating
+    experts: int
+    top_k: int  # further choices in a frame are the shared expert's pieces
+    bias: Tensor | None = None  # [experts] float32
+    ids: Tensor | None = None  # [experts, 2] int32, with a shared expert: see Layout.expert_ids
+    shared_logit: bool = False
 
 
 class Sampling(NamedTuple):

@@ -14,6 +14,8 @@ def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
         model=f"{config.model}@{config.revision}" if config.revision else config.model,
         dtype=config.dtype,
         load_format=config.load_format,
+        frame_dtype=config.frame_dtype,
+        quantization=config.quantization or "none",
         spec={name: str(value) for name, value in asdict(spec).items()},
         layout="colocated" if config.colocated else f"ep {config.ffn_ep} x tp {config.ffn_tp} x pp {config.ffn_pp}",
     )
@@ -21,7 +23,7 @@ def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
 
 def differences(member: Identity, mesh: Identity) -> list[str]:
     """Each way in which a member differs. A dtype of "auto" is not settled yet, and agrees with any."""
-    names = ["protocol", "model", "load_format", "layout"]
+    names = ["protocol", "model", "load_format", "layout", "frame_dtype", "quantization"]
     if "auto" not in (member.dtype, mesh.dtype):
         names.append("dtype")
     pairs = [(name, getattr(member, name), getattr(mesh, name)) for name in names]

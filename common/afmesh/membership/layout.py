@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from itertools import product
 
+from afmesh.kernels.sizes import FP8_BLOCK
 from afmesh.models.spec import ModelSpec
 from afmesh.runtime.errors import StartupError
 from afmesh.v1.registry_pb2 import MeshConfig
-
-FP8_BLOCK = 128
 
 
 def share(total: int, parts: int, index: int) -> range:
@@ -30,6 +29,7 @@ class Shard:
     ep_rank: int
     tp_rank: int
     tp: int
+    shared_pieces: int
 
     def columns(self, width: int) -> range:
         """This shard's slice of an intermediate dimension."""
@@ -38,8 +38,14 @@ class Shard:
         return range(blocks.start * block, min(blocks.stop * block, width))
 
     def served_ids(self, sparse: bool) -> range:
-        """The expert ids that it answers in a layer. A dense MLP is copied across ep, and its id names the copy."""
-        return self.experts if sparse else range(self.ep_rank, self.ep_rank + 1)
+        """The ids by which frames name what it holds in a layer.
+
+        Those are its experts and then its copy of the shared expert's pieces, or else its copy of the dense MLP.
+        """
+        if not sparse:
+            return range(self.ep_rank, self.ep_rank + 1)
+        first = self.experts.start + self.ep_rank * self.shared_pieces
+        return range(first, first + len(self.experts) + self.shared_pieces)
 
     def __str__(self) -> str:
         parts = [f"layers {self.layers[0]}-{self.layers[-1]}"]
@@ -62,8 +68,9 @@ class Layout:
         limits = _limits(spec)
         if any(size > limit for size, limit in zip((ep, tp, pp), limits, strict=True)):
             raise StartupError(_refusal(spec, (ep, tp, pp), limits))
+        pieces = spec.shared_pieces
         shards = (
-            Shard(index, share(spec.layers, pp, stage), share(spec.experts, ep, ep_rank), ep_rank, tp_rank, tp)
+            Shard(index, share(spec.layers, pp, stage), share(spec.experts, ep, ep_rank), ep_rank, tp_rank, tp, pieces)
             for index, (stage, ep_rank, tp_rank) in enumerate(product(range(pp), range(ep), range(tp)))
         )
         return cls(ep, tp, pp, tuple(shards))
@@ -71,6 +78,12 @@ class Layout:
     @classmethod
     def of_mesh(cls, spec: ModelSpec, config: MeshConfig) -> "Layout":
         return cls.of(spec, config.ffn_ep, config.ffn_tp, config.ffn_pp)
+
+    def expert_ids(self) -> list[tuple[int, int]]:
+        """For each expert: its id in frames, and that of the first shared piece that lies on the same shard."""
+        served = [shard.served_ids(True) for shard in self.shards[: self.ep * self.tp : self.tp]]
+        pieces = self.shards[0].shared_pieces
+        return [(own, ids.stop - pieces) for ids in served for own in range(ids.start, ids.stop - pieces)]
 
     def stage(self, layer: int) -> tuple[Shard, ...]:
         """The shards whose replies add up to a layer's output, in the order in which they are added."""

@@ -13,6 +13,10 @@ _INERT = {
     "architectures", "model_type", "auto_map", "use_cache", "initializer_range", "pretraining_tp", "is_llama_config",
     "output_router_logits", "output_attentions", "output_hidden_states", "return_dict", "router_aux_loss_coef",
     "gradient_checkpointing", "transformers.js_config", "id2label", "label2id", "unsloth_fixed",
+    "router_jitter_noise", "aux_loss_alpha", "seq_aux", "ep_size", "chunk_size_feed_forward", "diversity_penalty",
+    "encoder_no_repeat_ngram_size", "length_penalty", "max_length", "min_length", "no_repeat_ngram_size",
+    "num_beam_groups", "num_beams", "num_return_sequences", "repetition_penalty", "temperature", "top_k", "top_p",
+    "typical_p",
 }  # fmt: skip
 _INERT_ENDINGS = ("_token_id", "_version", "_dropout", "_pdrop")
 
@@ -31,11 +35,13 @@ class ConfigReader:
         name = next((name for name in spellings if self._values.get(name) is not None), spellings[0])
         return self._prefix + name, self._values.get(name)
 
-    def get(self, names: str, default: T) -> T:
+    def get(self, names: str, default: T, *, or_zero: bool = False) -> T:
         """A value of the default's type. Numbers must be positive."""
         name, value = self._take(names)
         if value is None:
             return default
+        if or_zero and value == 0:
+            return type(default)()
         kind: Any = type(default)
         if kind is float and type(value) is int:
             value = float(value)
@@ -45,13 +51,22 @@ class ConfigReader:
         checked: T = value
         return checked
 
-    def size(self, names: str) -> int:
-        if not (value := self.get(names, 0)):
+    def _required(self, names: str, zero: T) -> T:
+        if not (value := self.get(names, zero)):
             raise StartupError(f"config.json lacks {self._prefix}{names.split()[0]}")
         return value
 
+    def size(self, names: str) -> int:
+        return self._required(names, 0)
+
+    def number(self, names: str) -> float:
+        return self._required(names, 0.0)
+
     def indices(self, names: str) -> list[int]:
+        """A list of integers, or a string of them with commas between."""
         name, value = self._take(names)
+        if isinstance(value, str) and all(item.strip().isdecimal() for item in value.split(",")):
+            value = [int(item) for item in value.split(",")]
         if value is not None and not (isinstance(value, list) and all(type(item) is int for item in value)):
             raise StartupError(f"config.json: {name} must be a list of integers, not {value!r}")
         return value or []
@@ -74,6 +89,10 @@ class ConfigReader:
             raise StartupError(f"config.json: {name} must be an object, not {value!r}")
         self._sections.append(ConfigReader(value or {}, f"{name}."))
         return self._sections[-1]
+
+    @property
+    def empty(self) -> bool:
+        return not self._values
 
     def unread(self) -> list[str]:
         """Keys that switch something on and that nobody asked for."""

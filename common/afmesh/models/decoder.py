@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import PagedBatch, Routed
+from afmesh.kernels.types import Matrix, PagedBatch, Routed
 from afmesh.membership.layout import Layout
+from afmesh.models.attention import GroupedAttention, LatentAttention
+from afmesh.models.gating import Router, aligned_rows
 from afmesh.models.kv_cache import KvCache
+from afmesh.models.matrices import MatrixReader
 from afmesh.models.spec import ModelSpec
 from afmesh.models.weights import Weights
 
@@ -32,26 +35,14 @@ class FfnPort(Protocol):
 
 
 class _Layer:
-    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels) -> None:
-        def read(name: str, *shape: int) -> Tensor:
-            return weights.read(f"model.layers.{index}.{name}", shape)
-
-        hidden, q_width, kv_width = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"q": q_width, "k": kv_width, "v": kv_width}
-        self.attention_norm = read("input_layernorm.weight", hidden)
-        self.ffn_norm = read("post_attention_layernorm.weight", hidden)
-        self.qkv = kernels.prepare(
-            torch.cat([read(f"self_attn.{x}_proj.weight", n, hidden) for x, n in widths.items()])
+    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels, layout: Layout) -> None:
+        self.attention_norm, self.ffn_norm = (
+            weights.read(f"model.layers.{index}.{name}_layernorm.weight", (spec.hidden_size,))
+            for name in ("input", "post_attention")
         )
-        self.out = kernels.prepare(read("self_attn.o_proj.weight", hidden, q_width))
-        self.qkv_bias = self.out_bias = self.qk_norms = self.router = None
-        if spec.attention_bias:
-            self.qkv_bias = torch.cat([read(f"self_attn.{x}_proj.bias", n) for x, n in widths.items()])
-            self.out_bias = read("self_attn.o_proj.bias", hidden)
-        if spec.qk_norm:
-            self.qk_norms = torch.stack([read(f"self_attn.{x}_norm.weight", spec.head_dim) for x in "qk"])
-        if spec.is_sparse(index):
-            self.router = kernels.prepare(read(spec.names.router, spec.experts, hidden))
+        kind = LatentAttention if spec.latent else GroupedAttention
+        self.attention = kind(spec, index, MatrixReader(weights, kernels), kernels)
+        self.router = Router(spec, index, weights, kernels, layout) if spec.is_sparse(index) else None
 
 
 class Decoder:
@@ -59,10 +50,13 @@ class Decoder:
         self.spec = spec
         self.kernels = kernels
         table = (spec.vocab_size, spec.hidden_size)
-        self.embeddings = weights.read("model.embed_tokens.weight", table)
-        self._head = self.embeddings if spec.tied_embeddings else kernels.prepare(weights.read("lm_head.weight", table))
+        self.embeddings = aligned_rows(weights.read("model.embed_tokens.weight", table))
+        self._head: Matrix = self.embeddings
+        if not spec.tied_embeddings:
+            self._head = kernels.prepare(aligned_rows(weights.read("lm_head.weight", table)))
         self._norm = weights.read("model.norm.weight", (spec.hidden_size,))
-        self._layers = [_Layer(spec, index, weights, kernels) for index in weights.each_layer(range(spec.layers))]
+        layers = weights.each_layer(range(spec.layers))
+        self._layers = [_Layer(spec, index, weights, kernels, layout) for index in layers]
 
     def forward(
         self, tokens: Tensor, batch: PagedBatch, cache: KvCache, ffn: FfnPort, out: Tensor | None = None
@@ -73,22 +67,19 @@ class Decoder:
         residual, normed = torch.zeros_like(x), torch.empty_like(x)
         for index, layer in enumerate(self._layers):
             kernels.add_norm(x, scale, residual, layer.attention_norm, eps, normed)
-            qkv = kernels.linear(normed, layer.qkv, layer.qkv_bias).view(len(tokens), -1, spec.head_dim)
-            q = kernels.rotate_and_store(qkv, layer.qk_norms, eps, cache.angles, cache.layers[index], batch)
-            attended = kernels.attend(q, cache.layers[index], batch, spec.attention_scale)
-            x, scale = kernels.linear(attended.flatten(1), layer.out, layer.out_bias), spec.branch_scale
+            x, scale = layer.attention.forward(normed, batch, cache.layers[index], cache.angles), spec.branch_scale
 
             routed = ffn.outbox(index, len(tokens))
             kernels.add_norm(x, scale, residual, layer.ffn_norm, eps, routed.hidden)
             if layer.router is not None:
-                kernels.gate(kernels.linear(routed.hidden, layer.router), batch.count, spec.renormalize, routed)
+                layer.router.choose(routed, batch.count)
             else:
                 _choose_copies(routed, batch, ffn.copies)
             x = yield from ffn.exchange(index, routed, batch.count)
         return kernels.add_norm(x, scale, residual, self._norm, eps, normed if out is None else out)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.linear(hidden, self._head)
+        logits = self.kernels.linear(hidden, self._head)[:, : self.spec.vocab_size].contiguous()
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
 
 

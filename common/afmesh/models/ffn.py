@@ -1,51 +1,81 @@
 """The FFN side of a model: one shard's experts and dense MLPs."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Matrices, Routed
+from afmesh.kernels.types import Matrices, Matrix, Routed
 from afmesh.membership.layout import Shard
-from afmesh.models.spec import DTYPE_BYTES, ModelSpec
+from afmesh.models.matrices import MatrixReader
+from afmesh.models.spec import DTYPE_BYTES, ModelSpec, TensorNames
 from afmesh.models.weights import Weights
+
+_GATE, _UP, _DOWN = range(3)
 
 
 def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
     widths = (len(shard.columns(spec.ffn_width(i))) * len(shard.served_ids(spec.is_sparse(i))) for i in shard.layers)
-    return 3 * spec.hidden_size * sum(widths) * DTYPE_BYTES[dtype]
+    return 3 * spec.hidden_size * sum(widths) * DTYPE_BYTES["fp8" if spec.fp8 else dtype]
 
 
 class _LayerReader:
-    """Reads a shard's slice of one layer's MLPs. `expert` is None for a dense one."""
+    """Reads a shard's slice of one layer's MLPs. `which` lists the projections that go into one matrix."""
 
-    def __init__(self, spec: ModelSpec, shard: Shard, layer: int, weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, shard: Shard, layer: int, reader: MatrixReader) -> None:
         self._spec = spec
-        self._weights = weights
+        self._shard = shard
+        self._reader = reader
         self._prefix = f"model.layers.{layer}."
-        self._width = spec.ffn_width(layer)
-        self._columns = shard.columns(self._width)
+        self._columns = shard.columns(spec.ffn_width(layer))
 
-    def _slice(self, offset: int = 0) -> slice:
-        return slice(offset + self._columns.start, offset + self._columns.stop)
+    def _read(self, name: str, projection: int, width: int, offset: int, *expert: int) -> Matrix:
+        """The shard's slice, counted from `offset`, with zeros for what lies past the matrix's `width`."""
+        reader, hidden, size = self._reader, self._spec.hidden_size, len(self._columns)
+        span = range(width)[offset + self._columns.start : offset + self._columns.stop]
+        stack, down = (self._spec.experts,) * len(expert), projection == _DOWN
+        shape = (hidden, size) if down else (size, hidden)
+        if not span:
+            return torch.zeros(shape, dtype=reader.weights.dtype, device=reader.weights.device)
+        if down:
+            return reader.pad(reader.read(self._prefix + name, (*stack, hidden, width), *expert, columns=span), *shape)
+        return reader.pad(reader.read(self._prefix + name, (*stack, width, hidden), *expert, rows=span), *shape)
 
-    def _name(self, expert: int | None, projection: str) -> str:
-        pattern = self._spec.names.dense if expert is None else self._spec.names.expert
-        return self._prefix + pattern.format(expert=expert, projection=projection)
+    def _plain(self, pattern: str, width: int, offset: int = 0) -> Callable[[int], Matrix]:
+        names = TensorNames().projections
+        return lambda projection: self._read(pattern.format(projection=names[projection]), projection, width, offset)
 
-    def gate_up(self, expert: int | None) -> Tensor:
-        spec, width, read = self._spec, self._width, self._weights.read
-        if expert is not None and spec.names.stacked_gate_up:
-            name, shape = self._prefix + spec.names.stacked_gate_up, (spec.experts, 2 * width, spec.hidden_size)
-            return torch.cat([read(name, shape, expert, self._slice(offset)) for offset in (0, width)])
-        names = [self._name(expert, projection) for projection in ("gate", "up")]
-        return torch.cat([read(name, (width, spec.hidden_size), self._slice()) for name in names])
+    def _expert(self, expert: int) -> Callable[[int], Matrix]:
+        names, width = self._spec.names, self._spec.expert_width
+        fused, index = (
+            names.projections[_GATE] == names.projections[_UP],
+            () if "{expert}" in names.expert else (expert,),
+        )
 
-    def down(self, expert: int | None) -> Tensor:
-        spec, read = self._spec, self._weights.read
-        shape, part = (spec.hidden_size, self._width), (slice(None), self._slice())
-        if expert is not None and spec.names.stacked_down:
-            return read(self._prefix + spec.names.stacked_down, (spec.experts, *shape), expert, *part)
-        return read(self._name(expert, "down"), shape, *part)
+        def read(projection: int) -> Matrix:
+            name = names.expert.format(expert=expert, projection=names.projections[projection])
+            if fused and projection != _DOWN:
+                return self._read(name, projection, 2 * width, projection * width, *index)
+            return self._read(name, projection, width, 0, *index)
+
+        return read
+
+    def _joined(self, read: Callable[[int], Matrix], which: tuple[int, ...]) -> Matrix:
+        return read(*which) if len(which) == 1 else self._reader.join(list(map(read, which)))
+
+    def dense(self, *which: int) -> Matrix:
+        return self._joined(self._plain(self._spec.names.dense, self._spec.dense_width), which)
+
+    def experts(self, *which: int) -> Iterator[Matrix]:
+        """The routed ones, and then the pieces of the shared one."""
+        spec, first = self._spec, None
+        offsets = range(0, spec.shared_width, spec.expert_width)
+        shared = [self._plain(spec.names.shared, spec.shared_width, offset) for offset in offsets]
+        for read in [*map(self._expert, self._shard.experts), *shared]:
+            matrix = self._joined(read, which)
+            first = matrix if first is None else first
+            yield self._reader.like(matrix, first)
 
 
 class FfnShard:
@@ -56,16 +86,15 @@ class FfnShard:
         self.dtype = weights.dtype
         self.device = weights.device
         # For each of the shard's experts, over all layers: the tokens that it got, and the batches that used it.
-        self.load = torch.zeros((2, len(shard.experts)), dtype=torch.int64, device=weights.device)
+        self.load = torch.zeros((2, len(shard.served_ids(True))), dtype=torch.int64, device=weights.device)
         self._experts: dict[int, tuple[Matrices, Matrices]] = {}
-        self._dense: dict[int, tuple[Tensor, Tensor]] = {}
+        self._dense: dict[int, tuple[Matrix, Matrix]] = {}
         for layer in weights.each_layer(shard.layers):
-            reader = _LayerReader(spec, shard, layer, weights)
+            reader = _LayerReader(spec, shard, layer, MatrixReader(weights, kernels))
             if spec.is_sparse(layer):
-                gate_up = kernels.stack(map(reader.gate_up, shard.experts))
-                self._experts[layer] = gate_up, kernels.stack(map(reader.down, shard.experts))
+                self._experts[layer] = kernels.stack(reader.experts(_GATE, _UP)), kernels.stack(reader.experts(_DOWN))
             else:
-                self._dense[layer] = kernels.prepare(reader.gate_up(None)), kernels.prepare(reader.down(None))
+                self._dense[layer] = kernels.prepare(reader.dense(_GATE, _UP)), kernels.prepare(reader.dense(_DOWN))
 
     def served_ids(self, layer: int) -> range:
         return self.shard.served_ids(layer in self._experts)
@@ -83,7 +112,7 @@ class FfnShard:
 
     def measure(self) -> dict[str, float]:
         """Safe from any thread: it reads the counters on that thread's stream, which nothing blocks."""
-        tokens, touched = self.load.cpu().sum(1).tolist()
+        tokens, touched = self.load.cpu()[:, : len(self.shard.experts)].sum(1).tolist()
         return {"ffn_expert_tokens_total": tokens, "ffn_experts_touched_total": touched}
 
     def expert_tokens(self) -> dict[int, int]:

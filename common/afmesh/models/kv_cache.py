@@ -5,20 +5,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from afmesh.kernels import fp8
+from afmesh.kernels.choice import require_fp8
 from afmesh.kernels.types import PAGE
+from afmesh.models.rope import slowdowns
 from afmesh.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class KvCache:
-    layers: list[Tensor]  # each [2, kv_heads, slots, head_dim]
+    layers: list[Tensor]  # each [2, kv_heads, slots, head_dim], or [1, 1, slots, rank + head_dim] for latents
     angles: Tensor  # [positions, head_dim] float32: cosines, then sines
 
     @classmethod
     def allocate(cls, spec: ModelSpec, pages: int, positions: int, dtype: str, device: torch.device) -> "KvCache":
-        frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
+        if dtype == "fp8":
+            require_fp8(device, "--kv-cache-dtype fp8")
+        rope, dim = spec.rope, spec.head_dim
+        frequencies = 1.0 / rope.theta ** (torch.arange(0, dim, 2).float() / dim) * torch.tensor(slowdowns(rope, dim))
         angles = torch.arange(positions).float()[:, None] * frequencies
-        memory = torch.empty(
-            (spec.layers, 2, spec.kv_heads, pages * PAGE, spec.head_dim), dtype=getattr(torch, dtype), device=device
-        )
-        return cls(list(memory), torch.cat([angles.cos(), angles.sin()], -1).to(device))
+        kinds, heads, width = spec.kv_shape
+        stored = fp8.DTYPE if dtype == "fp8" else getattr(torch, dtype)
+        memory = torch.empty((spec.layers, kinds, heads, pages * PAGE, width), dtype=stored, device=device)
+        return cls(list(memory), torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.amplitude).to(device))

@@ -1,50 +1,97 @@
 """A model's shape, in the terms that the shared blocks use. Reading it needs no torch."""
 
+import math
 from dataclasses import dataclass
 
 from afmesh.runtime.errors import StartupError
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    """Where a family keeps a layer's FFN tensors, below `model.layers.N.`."""
+    """Where a family keeps a layer's tensors, below `model.layers.N.`."""
 
+    # A low-rank query's way down, its norm, and its way up.
+    query: tuple[str, str, str] = ("q_a_proj", "q_a_layernorm", "q_b_proj")
     router: str = "mlp.gate.weight"
-    # Either a tensor for each expert and projection...
-    expert: str = "mlp.experts.{expert}.{projection}_proj.weight"
-    # ...or, when these are set, two tensors with the expert first, and gate above up.
-    stacked_gate_up: str = ""
-    stacked_down: str = ""
-    dense: str = "mlp.{projection}_proj.weight"
+    router_bias: str = ""  # steers the choice of experts, but not their weights
+    # Without {expert}, a tensor holds all experts. Where gate and up have one name, gate lies above up.
+    expert: str = "mlp.experts.{expert}.{projection}.weight"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of `expert`
+    dense: str = "mlp.{projection}.weight"
+    shared: str = "mlp.shared_experts.{projection}.weight"
+    shared_gate: str = ""  # its sigmoid weighs the shared expert
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions. Scaling slows the slowest pairs by `factor`, keeps the fastest, and blends those between."""
+
+    theta: float
+    scaling: str = "default"  # or llama3, or yarn
+    factor: float = 1.0
+    trained_positions: int = 0
+    turns: tuple[float, float] = (0.0, 0.0)  # over the trained positions, at which the blend begins and ends
+    whole_pairs: bool = True  # whether YaRN's blend begins and ends at a pair
+    amplitude: float = 1.0
+    all_dims_amplitude: float = 1.0  # what latent attention applies to the dimensions that do not rotate as well
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention that caches one compressed vector for each token, and one rotary key of `head_dim`."""
+
+    rank: int
+    plain_dim: int  # of a query or key, besides the part that rotates
+    value_dim: int
+    interleaved: bool  # whether the dimensions that rotate together are neighbours
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How the router's logits choose and weigh experts."""
+
+    sigmoid: bool = False  # or else softmax
+    groups: int = 1  # experts come only from the best `top_groups` of these...
+    top_groups: int = 1
+    group_leaders: int = 1  # ...by the summed scores of each group's best one or two
+    renormalize: bool = False  # whether the chosen experts' weights are scaled to sum to one
+    scale: float = 1.0
+    float32: bool = False  # whether the logits must not be rounded to the model's dtype
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    architecture: str
+    architecture: str = ""
     vocab_size: int  # the width of the logits, which need not be the tokenizer's size
     hidden_size: int
     layers: int
     max_positions: int
     checkpoint_dtype: str
+    fp8: bool = False  # whether the layers' matrices are block-scaled FP8
     norm_eps: float
     tied_embeddings: bool
 
     heads: int
     kv_heads: int
-    head_dim: int
-    rope_theta: float
+    head_dim: int  # the dimensions that rotate
+    rope: Rope
     attention_scale: float
-    attention_bias: bool
-    qk_norm: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: str = ""  # "head": over each head. "whole": over all heads together
+    qkv_limit: float = 0.0  # if set, queries, keys and values are clipped to it
+    query_rank: int = 0  # if set, queries pass through this width and a norm
+    latent: Latent | None = None
 
     dense_width: int = 0
     sparse_layers: tuple[int, ...] = ()
     experts: int = 0
     expert_width: int = 0
+    shared_width: int = 0  # of the expert that every token uses
     top_k: int = 1
-    renormalize: bool = False  # whether the chosen experts' weights are scaled to sum to one
+    gating: Gating = Gating()
 
     embedding_scale: float = 1.0
     branch_scale: float = 1.0  # multiplies attention's and the FFN's output before it joins the residual
@@ -58,18 +105,47 @@ class ModelSpec:
         return self.expert_width if self.is_sparse(layer) else self.dense_width
 
     @property
+    def shared_pieces(self) -> int:
+        """The shared expert is cut into pieces as wide as a routed one, so that one kernel runs them all."""
+        return -(-self.shared_width // self.expert_width) if self.shared_width else 0
+
+    @property
+    def choices(self) -> int:
+        """The experts that a token visits in a layer."""
+        return self.top_k + self.shared_pieces
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """What a layer caches for a token: (keys and values, or the one latent; heads; width)."""
+        return (1, 1, self.latent.rank + self.head_dim) if self.latent else (2, self.kv_heads, self.head_dim)
+
+    @property
     def kv_values_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim
+        return self.layers * math.prod(self.kv_shape)
+
+    @property
+    def projection_parameters(self) -> int:
+        """Of one layer's attention."""
+        key_dim = self.head_dim + (self.latent.plain_dim if self.latent else 0)
+        value_dim = self.latent.value_dim if self.latent else self.head_dim
+        hidden, queries = self.hidden_size, self.heads * key_dim
+        total = self.query_rank * (hidden + queries) if self.query_rank else hidden * queries
+        return total + hidden * (math.prod(self.kv_shape) + self.heads * value_dim) + self._expansion_parameters
+
+    @property
+    def _expansion_parameters(self) -> int:
+        latent = self.latent
+        return latent.rank * self.heads * (latent.plain_dim + latent.value_dim) if latent else 0
 
     @property
     def attention_parameters(self) -> int:
         """What an attention worker holds, less norms and biases."""
-        projections = 2 * (self.heads + self.kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * projections + len(self.sparse_layers) * self.experts + embeddings)
+        rows = len(self.sparse_layers) * self.experts + self.vocab_size * (1 if self.tied_embeddings else 2)
+        return self.layers * self.projection_parameters + self.hidden_size * rows
 
     def attention_bytes(self, dtype: str) -> int:
-        return self.attention_parameters * DTYPE_BYTES[dtype]
+        in_fp8 = self.fp8 * self.layers * (self.projection_parameters - self._expansion_parameters)
+        return in_fp8 + (self.attention_parameters - in_fp8) * DTYPE_BYTES[dtype]
 
     def dtype_on(self, gpu: bool) -> str:
         """What `--dtype auto` means."""

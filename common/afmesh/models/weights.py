@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from afmesh.kernels import fp8
 from afmesh.models.source import ModelSource
 from afmesh.runtime.errors import StartupError
 
@@ -22,13 +23,17 @@ Part = int | slice
 
 
 class Weights(ABC):
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False) -> None:
         self.dtype = dtype
         self.device = device
+        self.convert_to_fp8 = convert_to_fp8  # for whoever reads the layers' matrices
 
     @abstractmethod
-    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
-        """`tensor[part]`, contiguous, in the model's dtype, on the device. `shape` is the whole tensor's."""
+    def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
+        """`tensor[part]`, contiguous, on the device, by default in the model's dtype. `shape` is the whole tensor's."""
+
+    def is_fp8(self, name: str) -> bool:
+        return False
 
     def release(self) -> None:  # noqa: B027
         """Lets go of whatever reading has held on to."""
@@ -45,27 +50,35 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device)
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False
+    ) -> None:
+        super().__init__(dtype, device, convert_to_fp8)
         self._source = source
         self._map = source.weight_map()
         self._open: dict[Path, Any] = {}
 
-    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
+    def _stored(self, name: str) -> Any:
         path = self._source.weight_file(self._map, name)
         try:
             if path not in self._open:
                 self._open[path] = safe_open(path, framework="pt")
-            stored = self._open[path].get_slice(name)
+            return self._open[path].get_slice(name)
         except SafetensorError as error:
             raise StartupError(f"cannot read {name} from {path}: {error}") from None
+
+    def is_fp8(self, name: str) -> bool:
+        return bool(self._stored(name).get_dtype() == "F8_E4M3")
+
+    def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
+        stored = self._stored(name)
         if tuple(stored.get_shape()) != shape:
             raise StartupError(f"{name} has shape {tuple(stored.get_shape())}, but config.json implies {shape}")
-        if stored.get_dtype() not in ("F32", "F16", "BF16"):
-            raise StartupError(f"{name} is stored as {stored.get_dtype()}, which is not supported")
+        if stored.get_dtype() not in (("F8_E4M3",) if dtype == fp8.DTYPE else ("F32", "F16", "BF16", "F8_E8M0")):
+            raise StartupError(f"{name} is stored as {stored.get_dtype()}, which is not supported for this tensor")
         # Always a copy: a view would keep the whole file mapped.
         values: Tensor = stored[part or slice(None)]
-        return values.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return values.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def release(self) -> None:
         self._open.clear()  # mapped pages count as this process's memory until the file is closed
@@ -80,16 +93,16 @@ class DummyWeights(Weights):
 
     _POOL = 4_194_301  # a prime, so that the rows of a tensor longer than the pool do not repeat
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device)
+    def __init__(self, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False) -> None:
+        super().__init__(dtype, device, convert_to_fp8)
         pool = torch.randn(self._POOL, generator=torch.Generator().manual_seed(0))
         self._pool = pool.to(device, dtype).repeat(2)
 
-    def read(self, name: str, shape: tuple[int, ...], *part: Part) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=self.dtype, device=self.device)[part]
         scale = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
-        if any(word in name for word in ("o_proj", "down_proj", "output_linear")):
+        if any(word in name for word in ("o_proj", "down_proj", "output_linear", ".w2.", "correction_bias")):
             scale *= 0.05
         if part and isinstance(part[0], int):  # one expert of a stack
             name, shape, part = f"{name}.{part[0]}", shape[1:], part[1:]
@@ -97,10 +110,12 @@ class DummyWeights(Weights):
         values = self._pool[start : start + self._POOL]
         if count > self._POOL:
             values = values.repeat(-(-count // self._POOL))
-        return (values[:count].view(shape)[part] * scale).contiguous()
+        return (values[:count].view(shape)[part] * scale).contiguous().to(dtype or self.dtype)
 
 
-def open_weights(source: ModelSource, load_format: str, dtype: str, device: torch.device) -> Weights:
+def open_weights(
+    source: ModelSource, load_format: str, dtype: str, device: torch.device, in_fp8: bool = False
+) -> Weights:
     if load_format == "dummy":
-        return DummyWeights(getattr(torch, dtype), device)
-    return Checkpoint(source, getattr(torch, dtype), device)
+        return DummyWeights(getattr(torch, dtype), device, in_fp8)
+    return Checkpoint(source, getattr(torch, dtype), device, in_fp8 and not source.spec().fp8)

@@ -5,12 +5,13 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import grpc
 import torch
 
-from afmesh.kernels.choice import choose_kernels
+from afmesh.kernels.choice import choose_kernels, require_fp8
 from afmesh.membership.client import REGISTRY_WAIT_SECONDS, Membership
 from afmesh.membership.layout import Layout
 from afmesh.models.weights import open_weights
@@ -82,7 +83,16 @@ class Worker:
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream stays free for the event loop's thread
         self.kernels = choose_kernels(self.device, getattr(torch, self.dtype))
-        self.weights = open_weights(self.mesh.source, self.mesh.config.load_format, self.dtype, self.device)
+        config = self.mesh.config
+        if self.row.fp8:
+            require_fp8(self.device, "--frame-dtype fp8")
+        in_fp8 = self.spec.fp8 or config.quantization == "fp8"
+        self.weights = open_weights(self.mesh.source, config.load_format, self.dtype, self.device, in_fp8)
+        self.spec = replace(self.spec, fp8=in_fp8 and self.kernels.keeps_fp8)  # as this worker holds it
+        if self.spec.fp8:
+            log.info("matrices stay in FP8, and run on FP8 tensor cores")
+        elif in_fp8:
+            log.warning("this device has no FP8 tensor cores, so FP8 matrices are widened to %s in memory", self.dtype)
 
     @property
     def on_gpu(self) -> bool:

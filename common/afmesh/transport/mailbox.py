@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afmesh.kernels import fp8
 from afmesh.kernels.types import Routed
 from afmesh.transport import cuda
 from afmesh.transport.frames import ATTACHED, CONTROL_BYTES, NONCE
@@ -135,18 +136,26 @@ class Mailbox:
         rows = self._memory[: self._reply_offset].view(self.capacity, row.bytes)
         choices = rows[:, row.experts_at : row.experts_at + 8 * row.top_k]
         return Routed(
-            rows[:, : row.reply_bytes].view(getattr(torch, row.dtype)),
+            rows[:, : row.hidden_bytes].view(torch.uint8 if row.fp8 else getattr(torch, row.dtype)),
             choices.view(torch.int32)[:, : row.top_k],
             choices.view(torch.float32)[:, row.top_k :],
         )
 
     def encode(self, hidden: Tensor) -> Tensor:
         """Hidden states as `frame` holds them."""
-        return hidden
+        if not self.row.fp8:
+            return hidden
+        values, scales = fp8.quantize(hidden, rows=1)
+        padding = torch.zeros((len(hidden), self.row.scales_at - self.row.width), dtype=torch.uint8)
+        return torch.cat([values.view(torch.uint8), padding, scales.view(torch.uint8)], 1)
 
     def decode(self, hidden: Tensor) -> Tensor:
         """Hidden states as `frame` holds them, in the model's dtype."""
-        return hidden
+        row = self.row
+        if not row.fp8:
+            return hidden
+        held = fp8.Fp8(hidden[:, : row.width].view(fp8.DTYPE), hidden[:, row.scales_at :].view(torch.float32))
+        return fp8.dequantize(held, getattr(torch, row.dtype), rows=1)
 
     def reply(self) -> Tensor:
         return self._memory[self._reply_offset :].view(getattr(torch, self.row.dtype)).view(self.capacity, -1)

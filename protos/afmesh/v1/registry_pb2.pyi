@@ -192,6 +192,7 @@ class Identity(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     FRAME_DTYPE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     model: _builtins.str
     dtype: _builtins.str
@@ -199,6 +200,7 @@ class Identity(_message.Message):
     layout: _builtins.str
     """"ep x tp x pp", or "colocated"."""
     frame_dtype: _builtins.str
+    quantization: _builtins.str
     @_builtins.property
     def spec(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The model's shape as this member read it, field by field."""
@@ -213,10 +215,11 @@ class Identity(_message.Message):
         spec: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         layout: _builtins.str = ...,
         frame_dtype: _builtins.str = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "frame_dtype", b"frame_dtype", "layout", b"layout", "load_format", b"load_format", "model", b"model", "protocol", b"protocol", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "frame_dtype", b"frame_dtype", "layout", b"layout", "load_format", b"load_format", "model", b"model", "protocol", b"protocol", "quantization", b"quantization", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,9 +17,10 @@ _GIB = 2**30
 
 def working_bytes(spec: ModelSpec, dtype: str, tokens: int, sequences: int, colocated: bool) -> int:
     """A generous bound on a step's activations and logits, eager and in graphs."""
-    per_token = 8 * spec.hidden_size + 3 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    kinds, kv_heads, width = spec.kv_shape
+    per_token = 8 * spec.hidden_size + 3 * (spec.heads + kinds * kv_heads) * width
     if colocated:
-        per_token += spec.top_k * (spec.hidden_size + spec.expert_width) + 3 * spec.dense_width
+        per_token += spec.choices * (spec.hidden_size + 3 * spec.expert_width) + 3 * spec.dense_width
     logits = spec.vocab_size * (DTYPE_BYTES[dtype] * sequences + 4 * LOGIT_ROWS)
     return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits
 

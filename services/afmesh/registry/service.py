@@ -103,6 +103,8 @@ async def run(
         ffn_tp=layout.ffn_tp,
         ffn_pp=layout.ffn_pp,
         colocated=layout.colocated,
+        quantization=model.quantization or "",
+        frame_dtype=model.frame_dtype,
     )
     me = Member(
         id=new_id("registry"),

@@ -22,9 +22,14 @@ def _attend(
     q: tl.tensor, q_stride: int, cache: tl.tensor, head_stride: int, out: tl.tensor, log_sums: tl.tensor,
     starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
     scale: float, first_sequence: int, splits: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MORE: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_MORE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """In a cache of latents, a key is its value and `MORE` further columns."""
+    WIDTH: tl.constexpr = DIM + MORE
+    # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+    NARROW: tl.constexpr = cache.dtype.element_ty.is_fp8() and q.dtype.element_ty.is_bf16()
+    WORKING: tl.constexpr = tl.float16 if NARROW else q.dtype.element_ty
     # Later tiles see more of the context, so they start first.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = work % KV_HEADS
@@ -44,7 +49,11 @@ def _attend(
     position = length - new + row // GROUP
     column = tl.arange(0, BLOCK_D)
     wanted = (row < new * GROUP)[:, None] & (column < DIM)[None, :]
-    queries = tl.load(q + token[:, None] * q_stride + head[:, None] * DIM + column[None, :], wanted, 0.0)
+    q += token[:, None] * q_stride + head[:, None] * WIDTH
+    queries = tl.load(q + column[None, :], wanted, 0.0).to(WORKING)
+    more = DIM + tl.arange(0, BLOCK_MORE)[None, :]
+    if MORE:
+        more_queries = tl.load(q + more, (row < new * GROUP)[:, None] & (more < WIDTH), 0.0).to(WORKING)
     keys = cache + kv_head.to(tl.int64) * head_stride
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * head_stride
 
@@ -57,11 +66,15 @@ def _attend(
     for begin in range(split * span, end, BLOCK_N):
         at = begin + tl.arange(0, BLOCK_N)
         slot = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64) * PAGE + at % PAGE
-        offsets = slot[:, None] * DIM + column[None, :]
+        offsets = slot[:, None] * WIDTH + column[None, :]
         filled = (at < end)[:, None] & (column < DIM)[None, :]
-        k = tl.load(keys + offsets, filled, 0.0)
-        v = tl.load(values + offsets, filled, 0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        k = tl.load(keys + offsets, filled, 0.0).to(WORKING)
+        v = k if MORE else tl.load(values + offsets, filled, 0.0).to(WORKING)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if MORE:
+            more_keys = tl.load(keys + slot[:, None] * WIDTH + more, (at < end)[:, None] & (more < WIDTH), 0.0)
+            scores = tl.dot(more_queries, tl.trans(more_keys.to(WORKING)), scores, input_precision="ieee")
+        scores *= scale
         scores = tl.where(at[None, :] <= position[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         odds = tl.exp2(scores - new_peak[:, None])
@@ -92,12 +105,12 @@ def _merge(
     tl.store(out + row * DIM + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < DIM)
 
 
-def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-    _, heads, dim = q.shape
+def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
+    (tokens, heads, width), dim = q.shape, value_dim
     kv_heads = cache.shape[1]
     group = heads // kv_heads
-    block_d = max(triton.next_power_of_2(dim), 16)
-    out = q.new_empty(q.shape)
+    block_d, block_more = (max(triton.next_power_of_2(size), 16) for size in (dim, width - dim))
+    out = q.new_empty((tokens, heads, dim))
 
     def launch(
         tile: tiles.Tile, first: int, sequences: int, new: int, splits: int, into: Tensor, log_sums: Tensor | None
@@ -105,20 +118,24 @@ def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
         _attend[(triton.cdiv(new * group, tile.rows) * splits * kv_heads, sequences)](
             q, q.stride(0), cache, cache.stride(1), into, log_sums,
             batch.starts, batch.lengths, batch.page_starts, batch.pages, scale * math.log2(math.e), first, splits,
-            kv_heads, group, dim, PAGE, tile.rows, tile.columns, block_d, num_warps=tile.warps, num_stages=tile.stages,
+            kv_heads, group, dim, width - dim, PAGE, tile.rows, tile.columns, block_d, block_more,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if decodes := batch.decodes:
-        tile = tiles.attention_tile(True, q)
-        tile = tile._replace(rows=max(tile.rows, min(triton.next_power_of_2(group), 64)))
-        splits = min(max(tile.depth * tiles.processors(q.device) // (decodes * kv_heads), 1), _MAX_SPLITS)
+        tile = tiles.attention_tile(True, q, group)
+        programs = decodes * kv_heads * triton.cdiv(group, tile.rows)
+        splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), _MAX_SPLITS)
         if splits == 1:
             launch(tile, 0, decodes, 1, 1, out, None)
         else:
             parts = q.new_empty((decodes * heads, splits, dim), dtype=torch.float32)
             log_sums = q.new_empty((decodes * heads, splits), dtype=torch.float32)
             launch(tile, 0, decodes, 1, splits, parts, log_sums)
-            _merge[(decodes * heads,)](parts, log_sums, out, splits, dim, _MAX_SPLITS, block_d)
+            few = splits <= 4
+            _merge[(decodes * heads,)](
+                parts, log_sums, out, splits, dim, 4 if few else _MAX_SPLITS, block_d, num_warps=1 if few else 4
+            )
     if prefills := len(batch.lengths) - decodes:
-        launch(tiles.attention_tile(False, q), decodes, prefills, batch.longest_chunk, 1, out, None)
+        launch(tiles.attention_tile(False, q, group), decodes, prefills, batch.longest_chunk, 1, out, None)
     return out

@@ -3,12 +3,16 @@
 Counts never leave the device. The grid is an upper bound, and each program finds its own expert and rows.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.fp8 import product, quantize
 from afmesh.kernels.types import Matrices, Routed
 
 
@@ -31,6 +35,27 @@ def _list_pairs(
     tl.atomic_add(load + tl.num_programs(0) + expert, (count > 0).to(tl.int64), sem="relaxed")
 
 
+@triton.jit
+def _find_tile(
+    lists: tl.tensor, counts: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, COLUMN_TILES: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """This program's expert (none if past the last), its tile of columns, its pairs, and which of those are real.
+
+    Programs that read the same weights are neighbours, so all but the first find them in the L2 cache.
+    """
+    each = tl.arange(0, BLOCK_E)
+    sizes = tl.load(counts + each, each < EXPERTS, 0)
+    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M), 0) * COLUMN_TILES
+    before = ends <= tl.program_id(0)
+    expert = tl.sum(before.to(tl.int32))
+    size = tl.sum(tl.where(each == expert, sizes, 0))
+    tile, row_tiles = tl.program_id(0) - tl.max(tl.where(before, ends, 0)), tl.maximum(tl.cdiv(size, BLOCK_M), 1)
+    row = tile % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    pair = tl.load(lists + expert * tokens + row, row < size, 0).to(tl.int64)
+    return expert, tile // row_tiles, pair, row < size
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     x: tl.tensor, matrices: tl.tensor, out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
@@ -41,19 +66,10 @@ def _project(
     GATED: tl.constexpr = pair_weights is None
     # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
     FLIP: tl.constexpr = BLOCK_M < 64
-    tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
-    column = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
-
-    each = tl.arange(0, BLOCK_E)
-    sizes = tl.load(counts + each, each < EXPERTS, 0)
-    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M), 0)
-    expert = tl.sum((ends <= tile).to(tl.int32))
+    expert, tile, pair, filled = _find_tile(lists, counts, tokens, EXPERTS, (N - 1) // BLOCK_N + 1, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
-    row = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    filled = row < tl.sum(tl.where(each == expert, sizes, 0))
-    pair = tl.load(lists + expert * tokens + row, filled, 0).to(tl.int64)
-
+    column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
     inputs = x + (pair // TOP_K if GATED else pair)[:, None] * K + depth[None, :]
     weights = matrices + expert.to(tl.int64) * (2 * N * K if GATED else N * K)
@@ -85,31 +101,60 @@ def _accumulate(x: tl.tensor, weights: tl.tensor, acc: tl.tensor, FLIP: tl.const
     return acc
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _project_fp8(
+    x: tl.tensor, x_scales: tl.tensor, matrices: tl.tensor, scales: tl.tensor,
+    out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
+    tokens: int, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Like `_project`, but SwiGLU is left to the kernel that rounds its result to FP8."""
+    expert, tile, pair, filled = _find_tile(lists, counts, tokens, EXPERTS, (N - 1) // BLOCK_N + 1, BLOCK_E, BLOCK_M)
+    if expert >= EXPERTS:
+        return
+    matrices += expert.to(tl.int64) * N * K
+    scales += expert * tl.cdiv(N, BLOCK_K) * tl.cdiv(K, BLOCK_K)
+    row = pair // TOP_K if pair_weights is None else pair
+    acc = product(x, x_scales, row, filled, matrices, scales, tile * BLOCK_N, 0, tl.cdiv(K, BLOCK_K), N, K, BLOCK_N)
+    if pair_weights is not None:
+        acc *= tl.load(pair_weights + pair, filled, 0.0)[:, None]
+    column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    tl.store(out + pair[:, None] * N + column[None, :], acc, filled[:, None] & (column < N)[None, :])
+
+
 def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
-    assert isinstance(gate_up, Tensor)
-    assert isinstance(down, Tensor)
     assert all(tensor.is_contiguous() for tensor in routed)
+    held = down.values if isinstance(down, Fp8) else down
+    assert isinstance(held, Tensor)
     tokens, top_k = routed.experts.shape
-    count, hidden, width = down.shape
+    count, hidden, width = held.shape
     pairs = tokens * top_k
     lists = routed.experts.new_empty((count, tokens))
     counts = routed.experts.new_empty(count)
     block, warps = (512, 4) if pairs <= 1024 else (4096, 16)
     _list_pairs[(count,)](routed.experts, lists, counts, load, tokens, top_k, block, num_warps=warps)
 
-    def project(x: Tensor, matrices: Tensor, n: int, pair_weights: Tensor | None, tile: tiles.Tile) -> Tensor:
-        out = x.new_empty((pairs, n))
+    def project(kernel: Any, *operands: object, n: int, k: int, weights: Tensor | None, tile: tiles.Tile) -> Tensor:
+        out = routed.hidden.new_empty((pairs, n))
         row_tiles = min(count + pairs // tile.rows, count * triton.cdiv(tokens, tile.rows), pairs)
-        _project[(row_tiles * triton.cdiv(n, tile.columns),)](
-            x, matrices, out, pair_weights, lists, counts, tokens, count, top_k, n, x.shape[1],
+        kernel[(row_tiles * triton.cdiv(n, tile.columns),)](
+            *operands, out, weights, lists, counts, tokens, count, top_k, n, k,
             triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
-    first, second = tiles.expert_tiles(pairs, count, down)
-    inner = project(routed.hidden, gate_up, width, None, first)
-    return project(inner, down, hidden, routed.weights, second).view(tokens, top_k, hidden)
+    first, second = tiles.expert_tiles(pairs, count, held)
+    if isinstance(down, Fp8):
+        x = quantize(routed.hidden)
+        x = quantize(
+            project(_project_fp8, *x, *gate_up, n=2 * width, k=hidden, weights=None, tile=first), routed.experts
+        )
+        out = project(_project_fp8, *x, *down, n=hidden, k=width, weights=routed.weights, tile=second)
+    else:
+        inner = project(_project, routed.hidden, gate_up, n=width, k=hidden, weights=None, tile=first)
+        out = project(_project, inner, down, n=hidden, k=width, weights=routed.weights, tile=second)
+    return out.view(tokens, top_k, hidden)
 
 
 @triton.jit

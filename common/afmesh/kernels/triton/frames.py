@@ -1,7 +1,7 @@
 """Moves rows between tensors and mailboxes, and signals through their control blocks.
 
 Mailboxes are named by address, since they may lie in another process's GPU memory or in pinned host memory.
-A frame's row is the hidden state, then the experts (int32), then their weights (float32): see transport.frames.
+A frame's row is the hidden state, then the experts (int32), then their weights (float32): see transport.rows.
 """
 
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from afmesh.kernels.triton.experts import add_choices
+from afmesh.kernels.triton.fp8 import FP8_BLOCK, round_blocks
 from afmesh.kernels.types import Routed
 from afmesh.transport.frames import ANSWERED, DOORBELL, STEP_SHIFT
 from afmesh.transport.rows import RowFormat
@@ -17,8 +18,13 @@ _BLOCK = 1024
 
 
 @triton.jit
+def _pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
 def _typed(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
+    return _pointer(address, like.dtype.element_ty)
 
 
 @triton.jit
@@ -50,7 +56,7 @@ def _assign_rows(
 def _pack(
     hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, rows: tl.tensor, frames: tl.tensor, tokens: int,
     WIDTH: tl.constexpr, TOP_K: tl.constexpr, EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+    SCALES_AT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     shard = tl.program_id(1)
@@ -58,10 +64,13 @@ def _pack(
     if row < 0:
         return
     address = tl.load(frames + shard) + row.to(tl.int64) * ROW_BYTES
-    for begin in tl.static_range(0, WIDTH, BLOCK):
-        column = begin + tl.arange(0, BLOCK)
-        values = tl.load(hidden + token * WIDTH + column, column < WIDTH)
-        tl.store(_typed(address, hidden) + column, values, column < WIDTH)
+    block = tl.arange(0, BLOCK // FP8_BLOCK)
+    column = block[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    values = tl.load(hidden + token * WIDTH + column, column < WIDTH, 0.0)
+    if SCALES_AT:
+        values, scales = round_blocks(values.to(tl.float32))
+        tl.store(_typed(address + SCALES_AT, weights) + block, scales, block * FP8_BLOCK < WIDTH)
+    tl.store(_pointer(address, values.dtype) + column, values, column < WIDTH)
     choice = tl.arange(0, BLOCK_K)
     inside = choice < TOP_K
     tl.store(_typed(address + EXPERTS_AT, experts) + choice, tl.load(experts + token * TOP_K + choice, inside), inside)
@@ -79,8 +88,9 @@ def pack(routed: Routed, served: Tensor, frames: Tensor, row: RowFormat) -> tupl
     rows, counts = routed.experts.new_empty((shards, tokens)), routed.experts.new_empty(shards)
     _assign_rows[(shards,)](routed.experts, served, rows, counts, tokens, row.top_k, block_k, 256)
     _pack[(tokens, shards)](
-        *routed, rows, frames, tokens, row.width, row.top_k, row.experts_at, row.bytes, block_k, _BLOCK
-    )
+        *routed, rows, frames, tokens, row.width, row.top_k, row.experts_at, row.bytes, row.fp8 * row.scales_at,
+        block_k, max(triton.next_power_of_2(row.width), _BLOCK),
+    )  # fmt: skip
     return rows, counts
 
 
@@ -130,7 +140,8 @@ def ring(controls: Tensor, counts: Tensor, step: Tensor, label: int) -> None:
 def _gather(
     table: tl.tensor, hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, targets: tl.tensor,
     first: int, stop: int, FRAMES: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
-    EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr, SCALES_AT: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     frame = tl.arange(0, FRAMES)
@@ -144,7 +155,11 @@ def _gather(
     real = tl.where(address != 0, 1, 0)
 
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(_typed(address, hidden) + column, column < real * WIDTH, 0.0)
+    if SCALES_AT:
+        values = tl.load(_pointer(address, tl.float8e4nv) + column, column < real * WIDTH, 0.0).to(tl.float32)
+        values *= tl.load(_typed(address + SCALES_AT, weights) + column // FP8_BLOCK, column < real * WIDTH, 0.0)
+    else:
+        values = tl.load(_typed(address, hidden) + column, column < real * WIDTH, 0.0)
     tl.store(hidden + token * WIDTH + column, values, column < WIDTH)
     if tl.program_id(1) == 0:
         choice = tl.arange(0, BLOCK_K)
@@ -165,7 +180,7 @@ def gather(table: Tensor, served: range, row: RowFormat, into: Routed, targets: 
     """
     _gather[(len(targets), triton.cdiv(row.width, _BLOCK))](
         table, *into, targets, served.start, served.stop, table.shape[1], row.width, row.top_k,
-        row.experts_at, row.bytes, triton.next_power_of_2(row.top_k), _BLOCK,
+        row.experts_at, row.bytes, row.fp8 * row.scales_at, triton.next_power_of_2(row.top_k), _BLOCK,
     )  # fmt: skip
 
 

@@ -1,47 +1,98 @@
-"""Softmax and top-k over the router's logits, written straight into a frame."""
+"""The choice of experts from the router's logits, written straight into a frame."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from afmesh.kernels.types import Routed
+from afmesh.kernels.types import Gate, Routed
+
+_TAKEN = tl.constexpr(-(2**31))  # below every key
+
+
+@triton.jit
+def _ordered(x: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats: an integer maximum is one instruction for a warp.
+
+    NaN, which a discarded step may hold, gets a place too, so the experts are always distinct and valid.
+    """
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1)
+
+
+@triton.jit
+def _keep_groups(
+    keys: tl.tensor, merit: tl.tensor, group: tl.tensor,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    expert = tl.arange(0, keys.shape[0])
+    group_keys = tl.full(keys.shape, _TAKEN, tl.int32)
+    for index in tl.static_range(GROUPS):
+        own = tl.where(group == index, merit, -float("inf"))
+        total = tl.max(own)
+        if LEADERS == 2:
+            total += tl.max(
+                tl.where(expert == tl.min(tl.where(own == total, expert, keys.shape[0])), -float("inf"), own)
+            )
+        group_keys = tl.where(group == index, _ordered(total), group_keys)
+    kept = tl.full(keys.shape, _TAKEN, tl.int32)
+    for _ in tl.static_range(TOP_GROUPS):
+        best = tl.min(tl.where(group_keys == tl.max(group_keys), group, GROUPS))
+        kept = tl.where(group == best, keys, kept)
+        group_keys = tl.where(group == best, _TAKEN, group_keys)
+    return kept
 
 
 @triton.jit
 def _gate(
-    logits: tl.tensor, count: tl.tensor, experts: tl.tensor, weights: tl.tensor, stride: int,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
+    logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, ids: tl.tensor, scale: float,
+    experts: tl.tensor, weights: tl.tensor, stride: int,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, SHARED_LOGIT: tl.constexpr,
+    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr,
+    RENORMALIZE: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     real = token < tl.load(count)
     expert = tl.arange(0, BLOCK_E)
-    scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
-    odds = tl.exp(scores - tl.max(scores))
-    total = tl.sum(odds)
-    # Positive floats order as their bits do, and an integer maximum is one instruction for a warp.
-    # It also gives distinct, valid experts for NaN, which a discarded step may hold.
-    keys = tl.where(expert < EXPERTS, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    own = tl.load(logits + token * logit_stride + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(own)
+    else:
+        scores = tl.exp(own - tl.max(own))
+        scores /= tl.sum(scores)
+    merit = scores if bias is None else scores + tl.load(bias + expert, expert < EXPERTS, 0.0)
+    keys = tl.where(expert < EXPERTS, _ordered(merit), _TAKEN)
+    if TOP_GROUPS < GROUPS:
+        keys = _keep_groups(keys, merit, expert // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, LEADERS)
+
     choice = tl.arange(0, BLOCK_K)
     chosen = tl.zeros((BLOCK_K,), tl.int32)
-    chosen_keys = tl.zeros((BLOCK_K,), tl.int32)
+    shares = tl.zeros((BLOCK_K,), tl.float32)
     for k in tl.static_range(TOP_K):
         key = tl.max(keys)
         best = tl.min(tl.where(keys == key, expert, BLOCK_E))
-        chosen = tl.where(choice == k, best, chosen)
-        chosen_keys = tl.where(choice == k, key, chosen_keys)
-        keys = tl.where(expert == best, -1, keys)
-    chosen_odds = chosen_keys.to(tl.float32, bitcast=True)
+        # Without a bias the key is the score itself, which is never negative.
+        score = key.to(tl.float32, bitcast=True) if bias is None else tl.sum(tl.where(expert == best, scores, 0.0))
+        # The shared expert's pieces go with the first choice.
+        chosen = tl.where((choice == k) | (choice >= (TOP_K if k == 0 else BLOCK_K)), best, chosen)
+        shares = tl.where(choice == k, score, shares)
+        keys = tl.where(expert == best, _TAKEN, keys)
     if RENORMALIZE:
-        total = tl.sum(chosen_odds)
-    tl.store(experts + token * stride + choice, tl.where(real, chosen, -1), choice < TOP_K)
-    tl.store(weights + token * stride + choice, chosen_odds / total, choice < TOP_K)
+        shares /= tl.sum(shares) + 1e-20
+    shares *= scale
+    if ids is not None:
+        shared = choice >= TOP_K
+        chosen = tl.load(ids + 2 * chosen + shared.to(tl.int32)) + tl.maximum(choice - TOP_K, 0)
+        share = tl.sigmoid(tl.load(logits + token * logit_stride + EXPERTS).to(tl.float32)) if SHARED_LOGIT else 1.0
+        shares = tl.where(shared, share, shares)
+    tl.store(experts + token * stride + choice, tl.where(real, chosen, -1), choice < CHOICES)
+    tl.store(weights + token * stride + choice, shares, choice < CHOICES)
 
 
-def gate(logits: Tensor, count: Tensor, renormalize: bool, into: Routed) -> None:
-    tokens, experts = logits.shape
-    top_k = into.experts.shape[1]
-    _gate[(tokens,)](
-        logits, count, into.experts, into.weights, into.experts.stride(0),
-        experts, top_k, renormalize, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
+def gate(logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
+    rule, choices = gate.rule, into.experts.shape[1]
+    _gate[(len(logits),)](
+        logits, logits.stride(0), count, gate.bias, gate.ids, rule.scale,
+        into.experts, into.weights, into.experts.stride(0), gate.experts, gate.top_k, choices, gate.shared_logit,
+        rule.sigmoid, rule.groups, rule.top_groups, rule.group_leaders, rule.renormalize,
+        triton.next_power_of_2(gate.experts), triton.next_power_of_2(choices), num_warps=1,
     )  # fmt: skip

@@ -1,17 +1,22 @@
-"""The CUDA backend. Dense matrix products stay with cuBLAS."""
+"""The CUDA backend. Dense products with 16-bit matrices stay with cuBLAS."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.triton import adjusting, attention, experts, gating, norm, rotary, sampling
+from afmesh.kernels.triton import adjusting, attention, experts, fp8, gating, norm, rotary, sampling
+from afmesh.kernels.types import Matrix
 
 
 class TritonKernels(Kernels):
     add_norm = staticmethod(norm.add_norm)
+    norm = staticmethod(norm.norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
+    rotate_and_store_latent = staticmethod(rotary.rotate_and_store_latent)
     attend = staticmethod(attention.attend)
     gate = staticmethod(gating.gate)
     swiglu = staticmethod(experts.swiglu)
@@ -20,5 +25,22 @@ class TritonKernels(Kernels):
     adjust = staticmethod(adjusting.adjust)
     sample = staticmethod(sampling.sample)
 
-    def stack(self, matrices: Iterable[Tensor]) -> Tensor:
-        return torch.stack(list(matrices))
+    def __init__(self, keeps_fp8: bool = True) -> None:
+        self.keeps_fp8 = keeps_fp8
+
+    def stack(self, matrices: Iterable[Matrix]) -> Matrix:
+        listed = list(matrices)
+        if isinstance(listed[0], Fp8):
+            return Fp8(*map(torch.stack, zip(*listed, strict=True)))
+        return torch.stack(cast(list[Tensor], listed))
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, Fp8):
+            return super().linear(x, weight, bias)
+        out = fp8.linear(x, weight)
+        return out if bias is None else out.add_(bias)
+
+    def linear_in_float32(self, x: Tensor, weight: Matrix) -> Tensor:
+        if x.dtype == torch.float32:
+            return self.linear(x, weight)
+        return torch.mm(x, cast(Tensor, weight).T, out_dtype=torch.float32)

@@ -10,49 +10,108 @@ _HEADS_A_PROGRAM = 8
 
 
 @triton.jit
+def _cache(target: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if target.dtype.element_ty.is_fp8():
+        values = tl.clamp(values, -448.0, 448.0)
+    tl.store(target, values.to(target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _angles(
+    angles: tl.tensor, position: tl.tensor, column: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at = angles + tl.load(position).to(tl.int64) * 2 * HALF + column
+    return tl.load(at, column < HALF, 0.0), tl.load(at + HALF, column < HALF, 0.0)
+
+
+@triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor, norms: tl.tensor, eps: float, angles: tl.tensor, cache: tl.tensor, head_stride: int,
-    positions: tl.tensor, slots: tl.tensor,
+    q: tl.tensor, q_stride: int, kv: tl.tensor, kv_stride: int, norms: tl.tensor, eps: float, angles: tl.tensor,
+    cache: tl.tensor, head_stride: int, positions: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The first programs of a token take its queries, and the rest its keys and values."""
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    is_query = tl.program_id(1) < tl.cdiv(HEADS, BLOCK_H)
+    first = (tl.program_id(1) - tl.where(is_query, 0, tl.cdiv(HEADS, BLOCK_H))) * BLOCK_H
+    head = first + tl.arange(0, BLOCK_H)[:, None]
     column = tl.arange(0, BLOCK_D)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    inside = (head < tl.where(is_query, HEADS, 2 * KV_HEADS)) & (column < HALF)
+    row = q + token * q_stride if is_query else kv + token * kv_stride
+    source = row + head * 2 * HALF + column
     slot = tl.load(slots + token).to(tl.int64)
-    angle = angles + tl.load(positions + token).to(tl.int64) * 2 * HALF + column
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    cos = tl.load(angle, column < HALF, 0.0)
-    sin = tl.load(angle + HALF, column < HALF, 0.0)
+    cos, sin = _angles(angles, positions + token, column, HALF)
 
     a, b = low, high
     if norms is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
-        gain = norms + tl.where(head < HEADS, 0, 2 * HALF) + column
-        a = low * shrink * tl.load(gain, inside, 0.0).to(tl.float32)
-        b = high * shrink * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
-    is_value = head >= HEADS + KV_HEADS
+        gain = norms + tl.where(is_query, 0, 2 * HALF) + column
+        a = low * shrink * tl.load(gain, column < HALF, 0.0).to(tl.float32)
+        b = high * shrink * tl.load(gain + HALF, column < HALF, 0.0).to(tl.float32)
+    is_value = head >= tl.where(is_query, HEADS, KV_HEADS)
     low = tl.where(is_value, low, a * cos - b * sin)
     high = tl.where(is_value, high, b * cos + a * sin)
 
-    tl.store(source, low, inside & (head < HEADS))
-    tl.store(source + HALF, high, inside & (head < HEADS))
-    target = cache + (head - HEADS).to(tl.int64) * head_stride + slot * 2 * HALF + column
-    cached = inside & (tl.where(head >= HEADS, slot, -1) >= 0)
-    tl.store(target, low, cached)
-    tl.store(target + HALF, high, cached)
+    if is_query:
+        tl.store(source, low, inside)
+        tl.store(source + HALF, high, inside)
+    elif slot >= 0:
+        target = cache + head.to(tl.int64) * head_stride + slot * 2 * HALF + column
+        _cache(target, low, inside)
+        _cache(target + HALF, high, inside)
 
 
 def rotate_and_store(
-    qkv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
-) -> Tensor:
-    tokens, all_heads, head_dim = qkv.shape
-    kv_heads = cache.shape[1]
-    heads = all_heads - 2 * kv_heads
-    _rotate_and_store[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
-        qkv, norms, eps, angles, cache, cache.stride(1), batch.positions, batch.slots,
-        heads, kv_heads, head_dim // 2, _HEADS_A_PROGRAM, triton.next_power_of_2(head_dim // 2), num_warps=2,
+    q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
+) -> None:
+    tokens, heads, head_dim = q.shape
+    _rotate_and_store[(tokens, triton.cdiv(heads, _HEADS_A_PROGRAM) + triton.cdiv(kv.shape[1], _HEADS_A_PROGRAM))](
+        q, q.stride(0), kv, kv.stride(0), norms, eps, angles, cache, cache.stride(1), batch.positions, batch.slots,
+        heads, cache.shape[1], head_dim // 2, _HEADS_A_PROGRAM, triton.next_power_of_2(head_dim // 2), num_warps=2,
     )  # fmt: skip
-    return qkv[:, :heads]
+
+
+@triton.jit
+def _rotate_and_store_latent(
+    q: tl.tensor, q_stride: int, q_head_stride: int, out: tl.tensor, latent: tl.tensor, latent_stride: int,
+    angles: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = RANK + 2 * HALF
+    APART: tl.constexpr = 1 if INTERLEAVED else HALF
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    lows = 2 * column if INTERLEAVED else column
+    cos, sin = _angles(angles, positions + token, column, HALF)
+
+    inside = (head < HEADS) & (column < HALF)
+    source = q + token * q_stride + head * q_head_stride + lows
+    low, high = tl.load(source, inside).to(tl.float32), tl.load(source + APART, inside).to(tl.float32)
+    target = out + (token * HEADS + head) * WIDTH + column
+    tl.store(target, low * cos - high * sin, inside)
+    tl.store(target + HALF, high * cos + low * sin, inside)
+
+    slot = tl.where(tl.program_id(1) == 0, tl.load(slots + token), -1).to(tl.int64)
+    if slot >= 0:
+        row, cached, rank = latent + token * latent_stride, cache + slot * WIDTH, tl.arange(0, BLOCK_R)
+        _cache(cached + rank, tl.load(row + rank, rank < RANK).to(tl.float32), rank < RANK)
+        a = tl.load(row + RANK + lows, column < HALF).to(tl.float32)
+        b = tl.load(row + RANK + lows + APART, column < HALF).to(tl.float32)
+        _cache(cached + RANK + column, a * cos - b * sin, column < HALF)
+        _cache(cached + RANK + HALF + column, b * cos + a * sin, column < HALF)
+
+
+def rotate_and_store_latent(
+    q: Tensor, out: Tensor, latent: Tensor, interleaved: bool, angles: Tensor, cache: Tensor, batch: PagedBatch
+) -> None:
+    tokens, heads, dim = q.shape
+    rank = latent.shape[1] - dim
+    assert out.stride() == (heads * (rank + dim), rank + dim, 1)
+    _rotate_and_store_latent[(tokens, triton.cdiv(heads, 16))](
+        q, q.stride(0), q.stride(1), out, latent, latent.stride(0), angles, cache, batch.positions, batch.slots,
+        heads, rank, dim // 2, interleaved, 16, triton.next_power_of_2(rank), triton.next_power_of_2(dim // 2),
+    )  # fmt: skip

@@ -1,9 +1,12 @@
 """Tile sizes by shape, as tests/benchmarks/tune.py found them on an H100. Nothing is tuned at start-up."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
+
+from afmesh.kernels.sizes import FP8_BLOCK
 
 
 class Tile(NamedTuple):
@@ -28,6 +31,9 @@ def processors(device: torch.device) -> int:
 def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Tile]:
     """For the gate and up projections, and for the down projection, of `pairs` (token, expert) choices."""
     rows = pairs / experts
+    if like.element_size() == 1:
+        tile = fp8_tile(math.ceil(1.5 * rows))._replace(depth=FP8_BLOCK)
+        return tile, tile
     if like.element_size() == 4 or not _roomy(like.device):
         tile = Tile(16 if rows <= 16 else 64, 64, 32 if like.element_size() == 4 else 64, 4, 3)
         return tile, tile
@@ -42,9 +48,23 @@ def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Ti
     return Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)
 
 
-def attention_tile(decode: bool, like: torch.Tensor) -> Tile:
+def fp8_tile(rows: int) -> Tile:
+    """For a product with an FP8 matrix. `depth` is the programs wanted per processor."""
+    if rows <= 32:
+        return Tile(16 if rows <= 16 else 32, 64, 2, 4, 5)
+    return Tile(64, 128, 2, 4, 4) if rows <= 64 else Tile(128, 128, 1, 8, 3)
+
+
+def attention_tile(decode: bool, like: torch.Tensor, group: int) -> Tile:
     """`rows` counts (token, head) pairs and `columns` cached tokens; `depth` is the programs wanted per processor."""
-    wide = like.element_size() * like.shape[-1] > 256
-    if wide or not _roomy(like.device):
-        return Tile(16, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
-    return Tile(16, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)
+    width = like.shape[-1]
+    heads = min(max(1 << (group - 1).bit_length(), 16), 64)  # all that share a KV head, so that it is read once
+    if like.element_size() == 4 or not _roomy(like.device):
+        if width > 128:
+            return Tile(16, 16, 4, 4, 1)
+        return Tile(heads, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
+    if width > 256:
+        return Tile(heads if decode else 64, 32, 1, 8, 3)
+    if width > 128:
+        return Tile(heads, 64, 2, 4, 3) if decode else Tile(128, 64, 0, 8, 2)
+    return Tile(heads, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)

@@ -1,0 +1,137 @@
+"""Products with block-scaled FP8 matrices, on FP8 tensor cores.
+
+The input is rounded to FP8 too, with a scale for each token and block. Each block's product is scaled and added up
+in float32, since the tensor cores' own sums keep only about 14 bits.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from afmesh.kernels import sizes
+from afmesh.kernels.fp8 import DTYPE, Fp8
+from afmesh.kernels.triton import tiles
+
+FP8_BLOCK = tl.constexpr(sizes.FP8_BLOCK)
+_BLOCKS_A_PROGRAM = 8
+
+
+@triton.jit
+def round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For float32 [blocks, FP8_BLOCK]: its FP8 values and scales, as `afmesh.kernels.fp8.quantize` makes them."""
+    least = tl.maximum(tl.max(tl.abs(x), 1) * (1 / 448), 2.0**-40)
+    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    inverse = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+    return (x * inverse[:, None]).to(tl.float8e4nv), exponent.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor, stride: int, experts: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `experts`, a row is a pair's gate and up, and only those of chosen pairs are read."""
+    row = tl.program_id(0).to(tl.int64)
+    if experts is not None:  # noqa: SIM102
+        if tl.load(experts + row) < 0:
+            return
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    column = block[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    wide = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
+    if experts is not None:
+        wide *= tl.sigmoid(wide) * tl.load(x + row * stride + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    narrow, scale = round_blocks(wide)
+    tl.store(values + row * WIDTH + column, narrow, column < WIDTH)
+    tl.store(scales + row * tl.cdiv(WIDTH, FP8_BLOCK) + block, scale, block * FP8_BLOCK < WIDTH)
+
+
+def quantize(x: Tensor, experts: Tensor | None = None) -> Fp8:
+    """With the pairs' `experts`, takes the SwiGLU of each row first."""
+    rows, width = len(x), x.shape[1] // (1 if experts is None else 2)
+    blocks = triton.cdiv(width, sizes.FP8_BLOCK)
+    out = Fp8(x.new_empty((rows, width), dtype=DTYPE), x.new_empty((rows, blocks), dtype=torch.float32))
+    _quantize[(rows, triton.cdiv(blocks, _BLOCKS_A_PROGRAM))](x, x.stride(0), experts, *out, width, _BLOCKS_A_PROGRAM)
+    return out
+
+
+@triton.jit
+def product(
+    x: tl.tensor, x_scales: tl.tensor, row: tl.tensor, filled: tl.tensor,
+    weights: tl.tensor, weight_scales: tl.tensor, first_column: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, BLOCK_N] float32: these rows of x times BLOCK_N rows of the matrix, over blocks `begin` to `end`."""
+    BLOCK_M: tl.constexpr = row.shape[0]
+    BLOCKS: tl.constexpr = (K + FP8_BLOCK - 1) // FP8_BLOCK
+    # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
+    FLIP: tl.constexpr = BLOCK_M < 64
+    depth = tl.arange(0, FP8_BLOCK)
+    inputs = x + row[:, None] * K + depth[None, :]
+    weights += ((first_column + tl.arange(0, BLOCK_N)) % N).to(tl.int64)[:, None] * K + depth[None, :]
+    x_scales += row * BLOCKS
+    weight_scales += first_column // FP8_BLOCK * BLOCKS
+    acc = tl.zeros((BLOCK_N, BLOCK_M) if FLIP else (BLOCK_M, BLOCK_N), tl.float32)
+    # Scales are read a block ahead, so that no product waits for them.
+    x_scale, weight_scale = tl.load(x_scales + begin, filled, 0.0), tl.load(weight_scales + begin)
+    for block in range(begin, end):
+        scale = x_scale * weight_scale
+        following = tl.minimum(block + 1, end - 1)
+        x_scale, weight_scale = tl.load(x_scales + following, filled, 0.0), tl.load(weight_scales + following)
+        if FP8_BLOCK * BLOCKS == K:
+            a, b = tl.load(inputs + block * FP8_BLOCK, filled[:, None], 0.0), tl.load(weights + block * FP8_BLOCK)
+        else:
+            inside = (depth < K - block * FP8_BLOCK)[None, :]
+            a = tl.load(inputs + block * FP8_BLOCK, filled[:, None] & inside, 0.0)
+            b = tl.load(weights + block * FP8_BLOCK, inside, 0.0)
+        if FLIP:
+            acc += tl.dot(b, tl.trans(a)) * scale[None, :]
+        else:
+            acc += tl.dot(a, tl.trans(b)) * scale[:, None]
+    if FLIP:
+        acc = tl.trans(acc)
+    return acc
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def _linear(
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, weight_scales: tl.tensor, out: tl.tensor,
+    rows: int, span: int, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out` is [splits, rows, N]. Each split adds up `span` blocks."""
+    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    first, split = tl.program_id(1) * BLOCK_N, tl.program_id(2)
+    end = tl.minimum((split + 1) * span, tl.cdiv(K, FP8_BLOCK))
+    acc = product(x, x_scales, row, row < rows, weights, weight_scales, first, split * span, end, N, K, BLOCK_N)
+    column = first + tl.arange(0, BLOCK_N)
+    tl.store(
+        out + (split * rows + row)[:, None] * N + column[None, :], acc, (row < rows)[:, None] & (column < N)[None, :]
+    )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add_splits(parts: tl.tensor, out: tl.tensor, splits: int, WIDTH: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * 512 + tl.arange(0, 512)
+    split = tl.arange(0, SPLITS)[:, None]
+    place = parts + (split * tl.num_programs(0) + row) * WIDTH + column[None, :]
+    total = tl.sum(tl.load(place, (split < splits) & (column < WIDTH)[None, :], 0.0), 0)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)
+
+
+def linear(x: Tensor, weight: Fp8) -> Tensor:
+    """A small product is split along its sum, to fill the GPU."""
+    rows, (n, k) = len(x), weight.values.shape
+    tile, blocks = tiles.fp8_tile(rows), weight.scales.shape[1]
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(n, tile.columns)
+    span = triton.cdiv(blocks, min(max(tile.depth * tiles.processors(x.device) // (grid[0] * grid[1]), 1), 8))
+    splits = triton.cdiv(blocks, span)
+    out = x.new_empty((rows, n))
+    parts = out if splits == 1 else x.new_empty((splits, rows, n), dtype=torch.float32)
+    _linear[(*grid, splits)](
+        *quantize(x), *weight, parts, rows, span, n, k, tile.rows, tile.columns,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        _add_splits[(rows, triton.cdiv(n, 512))](parts, out, splits, n, 8)
+    return out

@@ -1,0 +1,87 @@
+"""Reads the layers' matrices, which may be FP8 in the checkpoint, in memory, or both."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from afmesh.kernels import fp8
+from afmesh.kernels.fp8 import Fp8
+from afmesh.kernels.reference import Kernels
+from afmesh.kernels.sizes import FP8_BLOCK
+from afmesh.kernels.types import Matrix
+from afmesh.models.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning(message)
+
+
+class MatrixReader:
+    """Returns FP8 only to kernels that can use it. Others get the same values in the model's dtype."""
+
+    def __init__(self, weights: Weights, kernels: Kernels) -> None:
+        self.weights = weights
+        self._keep = kernels.keeps_fp8
+
+    def read(
+        self, name: str, shape: tuple[int, ...], *expert: int, rows: range | None = None, columns: range | None = None
+    ) -> Matrix:
+        """A part of a matrix, or of one expert's in a stack. `shape` is the whole tensor's."""
+        weights, spans = self.weights, (rows or range(shape[-2]), columns or range(shape[-1]))
+        stored = weights.is_fp8(name)
+        if not stored and not weights.convert_to_fp8:
+            return weights.read(name, shape, *expert, *(slice(span.start, span.stop) for span in spans))
+
+        # Whole blocks, so that a value is the same in every layout.
+        blocks = [slice(span.start // FP8_BLOCK, -(-span.stop // FP8_BLOCK)) for span in spans]
+        sizes = zip(blocks, shape[-2:], strict=True)
+        window = [slice(own.start * FP8_BLOCK, min(own.stop * FP8_BLOCK, size)) for own, size in sizes]
+        values = weights.read(name, shape, *expert, *window, dtype=fp8.DTYPE if stored else torch.float32)
+        if stored:
+            grid = (*shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:]))
+            matrix = Fp8(values, weights.read(f"{name}_scale_inv", grid, *expert, *blocks, dtype=torch.float32))
+        else:
+            matrix = fp8.quantize(values)
+
+        wanted = tuple(slice(span.start % FP8_BLOCK, span.start % FP8_BLOCK + len(span)) for span in spans)
+        if not self._keep:
+            return fp8.dequantize(matrix, weights.dtype)[wanted].contiguous()
+        if any(own.start for own in wanted):
+            return self._again(fp8.dequantize(matrix, torch.float32)[wanted])
+        return Fp8(matrix.values[wanted].contiguous(), matrix.scales)
+
+    def _again(self, matrix: torch.Tensor) -> Fp8:
+        if not self.weights.convert_to_fp8:  # our own scales lose nothing by it
+            _say_once("some FP8 matrices are cut or joined inside a block, so they are rounded to FP8 a second time")
+        return fp8.quantize(matrix)
+
+    def join(self, parts: Sequence[Matrix]) -> Matrix:
+        """One below the other. Unless all are FP8, the result is not."""
+        held = [part for part in parts if isinstance(part, Fp8)]
+        if len(held) < len(parts):
+            return torch.cat([fp8.plain(part, self.weights.dtype) for part in parts])
+        if any(len(part.values) % FP8_BLOCK for part in held[:-1]):
+            return self._again(torch.cat([fp8.dequantize(part, torch.float32) for part in held]))
+        return Fp8(*map(torch.cat, zip(*held, strict=True)))
+
+    def pad(self, matrix: Matrix, rows: int, columns: int) -> Matrix:
+        """With zeros, up to this shape."""
+        have = (matrix.values if isinstance(matrix, Fp8) else matrix).shape
+        if have == (rows, columns):
+            return matrix
+        padded = F.pad(fp8.plain(matrix, torch.float32), (0, columns - have[1], 0, rows - have[0]))
+        return self._again(padded) if isinstance(matrix, Fp8) else padded.to(matrix.dtype)
+
+    def like(self, matrix: Matrix, other: Matrix) -> Matrix:
+        """In the other's format, as one kernel is to read both."""
+        if not isinstance(other, Fp8):
+            return fp8.plain(matrix, self.weights.dtype)
+        if not isinstance(matrix, Fp8):
+            _say_once("this checkpoint keeps some experts in 16 bits beside others in FP8; they are converted to FP8")
+        return matrix if isinstance(matrix, Fp8) else fp8.quantize(matrix)
