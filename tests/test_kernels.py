@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 from afmesh.kernels import fp8
 from afmesh.kernels.onednn import OneDnnKernels
@@ -21,13 +22,26 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 REFERENCE, TRITON = Kernels(), TritonKernels()
 gpu = pytest.mark.gpu
-FP8_ERROR = 0.04  # one rounding makes 0.027
+FP8_ERROR = 0.04  # one rounding makes about 0.027
 
 
 @pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
 def dtype(request):
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def true_rounding_to_fp8(monkeypatch):
+    """Triton's interpreter drops the carry when a value rounds up to a power of two. GPUs do not."""
+    convert = interpreter._convert_float
+
+    def mended(values, source, target, rounding):
+        if target.is_fp8() and source.is_fp32():
+            return torch.tensor(values).to(fp8.DTYPE).view(torch.uint8).numpy()
+        return convert(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", mended)
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):

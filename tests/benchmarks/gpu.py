@@ -1,6 +1,6 @@
 """Serving figures on one GPU, through HTTP, for Qwen3-30B-A3B's shape in bfloat16 on dummy weights.
 
-python -m benchmarks.gpu [--tokenizer NAME] [split] [colocated] [ucx] [merging] [cpu-experts]
+python -m benchmarks.gpu [--tokenizer NAME] [split] [colocated] [ucx] [merging] [cpu-experts] [step3]
 """
 
 import argparse
@@ -17,11 +17,12 @@ from afmesh.bench.config import BenchConfig
 from afmesh.bench.load import run_load
 from afmesh.bench.report import summarize
 from benchmarks.load import bench, counters_during, row
-from benchmarks.shapes import EXPERT_BYTES, SPEC, decode_bytes, shape_folder
+from benchmarks.shapes import EXPERT_BYTES, QWEN3_30B_A3B, SPEC, STEP3, decode_bytes, shape_folder
 from support.mesh import serve, wait_until
 
 CONTEXT = 1024
 CPU_LAYERS = 8
+STEP3_LAYERS = 15
 
 
 def decode(client, streams):
@@ -98,16 +99,16 @@ def cpu_experts(client):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging", "cpu-experts"])
+    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging", "cpu-experts", "step3"])
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     # In a process of its own, so that this one holds no GPU memory.
     bandwidth = float(subprocess.check_output([sys.executable, "-m", "benchmarks.timing"]))
     print(f"Copy bandwidth: {bandwidth / 1e12:.2f} TB/s\n\n| Work | Measured | Notes |\n|---|---|---|")
 
-    def mesh(*flags, layers=SPEC.layers):
+    def mesh(*flags, layers=SPEC.layers, config=QWEN3_30B_A3B):
         dummy = ("--load-format", "dummy", "--tokenizer", arguments.tokenizer)
-        return serve(shape_folder(layers), *dummy, *flags, device="cuda")
+        return serve(shape_folder(layers, config), *dummy, *flags, device="cuda")
 
     for part in arguments.parts:
         if part in ("split", "colocated", "ucx"):
@@ -128,6 +129,15 @@ def main():
         elif part == "cpu-experts":
             with mesh("--ffn-device", "cpu", "--microbatches", 1, layers=CPU_LAYERS) as client:
                 cpu_experts(client)
+        elif part == "step3":
+            in_fp8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8", "--frame-dtype", "fp8")
+            with mesh(*in_fp8, layers=STEP3_LAYERS, config=STEP3) as client:
+                got = decode(client, 64)
+            row(
+                f"Step-3 in FP8, its first {STEP3_LAYERS} layers: decode, 64 streams",
+                f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
+                "",
+            )
         else:
             parser.error(f"there is no part {part}")
 

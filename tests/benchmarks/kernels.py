@@ -53,22 +53,27 @@ def time_grouped_mm(tokens):
     return microseconds(*(partial(layer, *weights) for weights in expert_weights()))
 
 
-@cache
-def attention_inputs(sequences, context, new):
-    pages = sequences * context // PAGE
-    batch = PagedBatch(
-        count=arange(1),
-        positions=arange(1),
-        slots=arange(1),
+def paged_batch(sequences, context, new=1):
+    """Each sequence's last `new` tokens, with its pages scattered."""
+    pages = torch.randperm(sequences * context // PAGE, device="cuda").int().view(sequences, -1)
+    positions = arange(context - new, context)
+    return PagedBatch(
+        count=arange(1) + sequences * new,
+        positions=positions.repeat(sequences),
+        slots=(pages[:, positions // PAGE] * PAGE + positions % PAGE).flatten(),
         starts=arange(sequences + 1) * new,
         lengths=arange(sequences) * 0 + context,
         page_starts=arange(sequences) * (context // PAGE),
-        pages=torch.randperm(pages, device="cuda").int(),
+        pages=pages.flatten(),
         decodes=sequences if new == 1 else 0,
         longest_chunk=new,
     )
-    caches = [randn(2, SPEC.kv_heads, pages * PAGE, SPEC.head_dim) for _ in range(4 if sequences > 8 else 32)]
-    return randn(sequences * new, SPEC.heads, SPEC.head_dim), caches, batch
+
+
+@cache
+def attention_inputs(sequences, context, new):
+    caches = [randn(2, SPEC.kv_heads, sequences * context, SPEC.head_dim) for _ in range(4 if sequences > 8 else 32)]
+    return randn(sequences * new, SPEC.heads, SPEC.head_dim), caches, paged_batch(sequences, context, new)
 
 
 def time_attention(sequences, context, new=1):

@@ -1,4 +1,4 @@
-"""The model that GPU figures are measured on, and the least time that its steps can take."""
+"""The models that GPU figures are measured on, and the least time that a step can take."""
 
 import json
 import tempfile
@@ -24,13 +24,30 @@ QWEN3_30B_A3B = {
     "norm_topk_prob": True,
     "dtype": "bfloat16",
 }
+STEP3 = {
+    "architectures": ["Step3TextForCausalLM"],
+    "vocab_size": 128815,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "max_position_embedding": 65536,
+    "num_attention_heads": 64,
+    "head_dim": 256,
+    "share_q_dim": 2048,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 5120,
+    "share_expert_dim": 5120,
+    "moe_num_experts": 48,
+    "moe_top_k": 3,
+    "moe_layers_enum": list(range(4, 60)),
+    "dtype": "bfloat16",
+}
 SPEC = read_spec(QWEN3_30B_A3B)
 EXPERT_BYTES = 2 * 3 * SPEC.hidden_size * SPEC.expert_width
 
 
-def shape_folder(layers=SPEC.layers):
+def shape_folder(layers, config=QWEN3_30B_A3B):
     folder = tempfile.mkdtemp(prefix="afmesh-shape-")
-    Path(folder, "config.json").write_text(json.dumps(QWEN3_30B_A3B | {"num_hidden_layers": layers}))
+    Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     return folder
 
 

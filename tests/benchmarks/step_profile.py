@@ -1,9 +1,8 @@
 """Where a colocated step's GPU time goes, kernel by kernel."""
 
-from collections import Counter
+from functools import partial
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from afmesh.attention.colocated import LocalRoute
 from afmesh.attention.pages import PagePool
@@ -17,6 +16,7 @@ from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import DummyWeights
 from afmesh.transport.rows import RowFormat
 from benchmarks.shapes import SPEC
+from benchmarks.timing import show_kernels
 
 PAGES, BUDGET = 5000, 2048
 
@@ -51,16 +51,7 @@ def main():
             step(scheduler)
         step(scheduler, eager=True)
         step(scheduler)
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            step(scheduler)
-        kernels_run = [event for event in trace.events() if event.device_type.name == "CUDA"]
-        times, counts = Counter(), Counter(event.name[:60] for event in kernels_run)
-        for event in kernels_run:
-            times[event.name[:60]] += event.device_time
-        span = max(e.time_range.end for e in kernels_run) - min(e.time_range.start for e in kernels_run)
-        print(f"\n{label}: {span / 1000:.2f} ms, of which {times.total() / 1000:.2f} in kernels")
-        for name, total in times.most_common(14):
-            print(f"  {total / 1000:6.2f} ms  {counts[name]:4} x {total / counts[name]:6.1f} us  {name}")
+        show_kernels(label, partial(step, scheduler), SPEC.layers)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Times GPU work as graph replays, so that launching it costs nothing."""
 
 import statistics
+from collections import Counter
 from itertools import pairwise
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 
-def microseconds(*calls, repeats=7):
+def microseconds(*calls):
     """The median time of one call. Give several over different data, so that nothing stays in the L2 cache."""
     for call in calls:
         call()
@@ -17,13 +19,33 @@ def microseconds(*calls, repeats=7):
         for call in calls:
             call()
         graph.capture_end()
+    return launched_microseconds(graph.replay) / len(calls)
+
+
+def launched_microseconds(launch, repeats=7):
+    """The median time of work that is launched faster than it runs."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    graph.replay()
+    launch()
     for mark in marks:
-        graph.replay()
+        launch()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000 / len(calls)
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000
+
+
+def show_kernels(label, work, layers=1):
+    """Prints where the GPU time of `work` goes, for each of its layers."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        work()
+        torch.cuda.synchronize()
+    events = [event for event in trace.events() if event.device_type.name == "CUDA"]
+    times, counts = Counter(), Counter(event.name[:60] for event in events)
+    for event in events:
+        times[event.name[:60]] += event.device_time
+    span = max(event.time_range.end for event in events) - min(event.time_range.start for event in events)
+    print(f"\n{label}: {span / layers:.0f} us a layer, of which {times.total() / layers:.0f} in kernels")
+    for name, total in times.most_common(14):
+        print(f"  {total / layers:6.1f} us  {counts[name]:4} x {total / counts[name]:6.1f} us  {name}")
 
 
 def copy_bandwidth():

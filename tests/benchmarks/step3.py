@@ -1,0 +1,108 @@
+"""One layer of each of Step-3's two stages, as one GPU of the deployment in its system report would run it.
+
+That has 16 attention and 16 FFN GPUs, and microbatches of 128 sequences at context 4,096, all in FP8.
+Every layer has weights and a cache of its own, each several times the size of the L2 cache.
+"""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+
+from afmesh.ffn.executor import DeviceExecutor
+from afmesh.kernels.types import PAGE
+from afmesh.membership.layout import Layout
+from afmesh.models.decoder import Decoder
+from afmesh.models.families import read_spec
+from afmesh.models.ffn import FfnShard, shard_bytes
+from afmesh.models.kv_cache import KvCache
+from afmesh.models.weights import DummyWeights
+from afmesh.transport.frames import DOORBELL, rows_of
+from afmesh.transport.mailbox import Mailbox
+from afmesh.transport.route import DeviceStage, routed_buffers
+from afmesh.transport.rows import RowFormat
+from benchmarks.kernels import KERNELS, paged_batch, randn
+from benchmarks.load import row
+from benchmarks.shapes import STEP3
+from benchmarks.timing import copy_bandwidth, launched_microseconds, microseconds, show_kernels
+
+GPUS, SEQUENCES, CONTEXT, LAYERS = 16, 128, 4096, 8
+SPEC = replace(read_spec(STEP3), layers=LAYERS, sparse_layers=tuple(range(LAYERS)), fp8=True)
+LAYOUT = Layout.of(SPEC, ep=GPUS)
+ROW = RowFormat.of(SPEC, "bfloat16", fp8=True)
+DEVICE = torch.device("cuda", 0)
+
+
+class Port:
+    """Sends frames and adds up replies as a route does, but does not wait in between."""
+
+    copies = GPUS
+
+    def __init__(self):
+        boxes = [Mailbox.allocate(ROW, SEQUENCES, DEVICE, on_gpu=True) for _ in LAYOUT.shards]
+        self.links = [SimpleNamespace(mailbox=box, flag_address=0) for box in boxes]
+        self._stage = DeviceStage(self.links, [shard.served_ids(True) for shard in LAYOUT.shards])
+        self._buffers = routed_buffers(ROW, SEQUENCES, DEVICE)
+
+    def outbox(self, layer, tokens):
+        return self._buffers
+
+    def exchange(self, layer, routed, count):
+        yield from ()
+        return self._stage.combine(self._stage.send(routed, count, count, 0), routed.hidden)
+
+
+def attention_stage(weights):
+    """Returns what takes random tokens through all layers, given a port."""
+    decoder, batch = Decoder(SPEC, weights, KERNELS, LAYOUT), paged_batch(SEQUENCES, CONTEXT)
+    cache = KvCache.allocate(SPEC, SEQUENCES * CONTEXT // PAGE, CONTEXT, "fp8", DEVICE)
+    for layer in cache.layers:
+        layer.copy_(randn(layer.shape))
+    tokens = torch.zeros(SEQUENCES, dtype=torch.int32, device=DEVICE)
+
+    def run(port, new_tokens=False):
+        if new_tokens:
+            tokens.random_(SPEC.vocab_size)
+        list(decoder.forward(tokens, batch, cache, port))
+
+    return run
+
+
+def ffn_stage(weights, attention):
+    """For each shard: what runs all layers on the frames that every attention GPU has sent it, and their rows."""
+    ports = [Port() for _ in range(GPUS)]
+    for port in ports:
+        attention(port, new_tokens=True)
+    torch.cuda.synchronize()
+    for shard in LAYOUT.shards:
+        executor = DeviceExecutor(FfnShard(SPEC, shard, weights, KERNELS), ROW, graphs=True)
+        links = [port.links[shard.index] for port in ports]
+        frames = [(link, rows_of(link.mailbox.words[DOORBELL])) for link in links]
+
+        def run(executor=executor, frames=frames):
+            for layer in range(LAYERS):
+                executor.launch(layer, frames)
+
+        yield run, sum(rows for _, rows in frames)
+
+
+def main():
+    bandwidth, weights = copy_bandwidth() / 1e6, DummyWeights(torch.bfloat16, DEVICE, convert_to_fp8=True)
+    attention, port = attention_stage(weights), Port()
+    attention(port, new_tokens=True)
+    print("| Stage | us a layer | Memory floor, us |\n|---|---|---|")
+    read = SPEC.projection_parameters + SEQUENCES * CONTEXT * SPEC.kv_values_per_token / LAYERS
+    row("attention", f"{microseconds(lambda: attention(port)) / LAYERS:.0f}", f"{read / bandwidth:.0f}")
+    times = {}
+    for ffn, rows in ffn_stage(weights, attention):
+        times[launched_microseconds(ffn) / LAYERS] = rows
+    spread = f"{min(times):.0f} to {max(times):.0f} for shards with {min(times.values())} to {max(times.values())} rows"
+    floor = shard_bytes(SPEC, LAYOUT.shards[0], "bfloat16") / LAYERS / bandwidth
+    row("FFN", f"{sum(times) / len(times):.0f}; {spread}", f"{floor:.0f}")
+    show_kernels("attention", lambda: attention(port), LAYERS)
+    show_kernels("FFN", ffn, LAYERS)
+
+
+if __name__ == "__main__":
+    with torch.cuda.stream(torch.cuda.Stream()):
+        main()
