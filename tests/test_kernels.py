@@ -139,11 +139,13 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
         (6, 2, 24, 0, False, [(33, 1), (50, 20), (5, 5)], 0),
         (2, 2, 16, 0, False, [(130, 1)], 0),
         (4, 1, 16, 0, False, [(3 + index, 1) for index in range(17)], 0),
+        (3, 1, 16, 0, False, [(30 + index, 1) for index in range(7)], 0),
         (6, 2, 32, 0, True, [(33, 1), (50, 20)], 0),
         (6, 1, 52, 40, False, [(70, 1), (50, 20)], 0),
         (70, 1, 48, 32, True, [(40, 1), (3, 2)], 0),
         pytest.param(32, 4, 128, 0, False, [(1 + 61 * index, 1) for index in range(70)], 10, marks=gpu),
         pytest.param(32, 4, 128, 0, False, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 0, marks=gpu),
+        pytest.param(64, 1, 256, 0, True, [(1 + 5 * index, 1) for index in range(120)], 3, marks=gpu),
         pytest.param(9, 3, 64, 0, False, [(900, 1), (600, 300)], 0, marks=gpu),
         *(
             pytest.param(*shape, narrow, [(3000, 1), (7, 1), (600, 300)], 0, marks=gpu)
@@ -153,6 +155,7 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
     ],
 )
 def test_attend(dtype, heads, kv_heads, dim, rank, narrow, sequences, padding):
+    dtype = torch.float16 if narrow and not ON_GPU else dtype  # for the interpreter to take the 16-bit path
     batch, slots = paged_batch(sequences, padding)
     q = randn(len(batch.slots), heads + 2, dim, dtype=dtype)[:, :heads]
     cache = randn(1 if rank else 2, kv_heads, slots, dim, dtype=dtype)
@@ -255,7 +258,7 @@ def test_linear_in_fp8(dtype, tokens, n, k):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),
-    [(1, 160, 144, 5, 2), (70, 256, 128, 3, 2)]
+    [(1, 160, 144, 5, 2), (100, 256, 128, 3, 2)]
     + [pytest.param(n, 1024, 768, 16, 4, marks=gpu) for n in (64, 150, 700)],
 )
 def test_experts_in_fp8(dtype, tokens, hidden, width, experts, top_k):

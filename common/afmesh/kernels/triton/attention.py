@@ -27,8 +27,9 @@ def _attend(
 ) -> None:  # fmt: skip
     """In a cache of latents, a key is its value and `MORE` further columns."""
     WIDTH: tl.constexpr = DIM + MORE
-    # FP8 widens to float16 in one instruction, and to bfloat16 in several.
-    NARROW: tl.constexpr = cache.dtype.element_ty.is_fp8() and q.dtype.element_ty.is_bf16()
+    # Widening the cache costs more than reading it. So 16-bit queries meet FP8 keys as the sum of two FP8 parts,
+    # and values become float16, which takes one instruction where bfloat16 takes several.
+    NARROW: tl.constexpr = cache.dtype.element_ty.is_fp8() and not q.dtype.element_ty.is_fp32()
     WORKING: tl.constexpr = tl.float16 if NARROW else q.dtype.element_ty
     # Later tiles see more of the context, so they start first.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -49,8 +50,13 @@ def _attend(
     position = length - new + row // GROUP
     column = tl.arange(0, BLOCK_D)
     wanted = (row < new * GROUP)[:, None] & (column < DIM)[None, :]
-    q += token[:, None] * q_stride + head[:, None] * WIDTH
-    queries = tl.load(q + column[None, :], wanted, 0.0).to(WORKING)
+    q += (token * q_stride + head * WIDTH)[:, None]
+    queries = tl.load(q + column[None, :], wanted, 0.0)
+    if NARROW:
+        size = tl.maximum(tl.max(tl.abs(queries), 1).to(tl.float32), 1e-10)[:, None] / 448
+        stretched = queries.to(tl.float32) / size
+        coarse = stretched.to(tl.float8e4nv)
+        fine = (stretched - coarse.to(tl.float32)).to(tl.float8e4nv)
     more = DIM + tl.arange(0, BLOCK_MORE)[None, :]
     if MORE:
         more_queries = tl.load(q + more, (row < new * GROUP)[:, None] & (more < WIDTH), 0.0).to(WORKING)
@@ -65,16 +71,19 @@ def _attend(
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for begin in range(split * span, end, BLOCK_N):
         at = begin + tl.arange(0, BLOCK_N)
-        slot = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64) * PAGE + at % PAGE
-        offsets = slot[:, None] * WIDTH + column[None, :]
+        page = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64)
+        # Not slot * WIDTH, for which Triton 3.6 takes every row to be as well aligned as a page.
+        rows = (page * (PAGE * WIDTH) + at % PAGE * WIDTH)[:, None]
         filled = (at < end)[:, None] & (column < DIM)[None, :]
-        k = tl.load(keys + offsets, filled, 0.0).to(WORKING)
-        v = k if MORE else tl.load(values + offsets, filled, 0.0).to(WORKING)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        k = tl.load(keys + rows + column[None, :], filled, 0.0)
+        v = (k if MORE else tl.load(values + rows + column[None, :], filled, 0.0)).to(WORKING)
+        if NARROW:
+            scores = tl.dot(coarse, tl.trans(k), tl.dot(fine, tl.trans(k))) * (size * scale)
+        else:
+            scores = tl.dot(queries, tl.trans(k.to(WORKING)), input_precision="ieee") * scale
         if MORE:
-            more_keys = tl.load(keys + slot[:, None] * WIDTH + more, (at < end)[:, None] & (more < WIDTH), 0.0)
-            scores = tl.dot(more_queries, tl.trans(more_keys.to(WORKING)), scores, input_precision="ieee")
-        scores *= scale
+            more_keys = tl.load(keys + rows + more, (at < end)[:, None] & (more < WIDTH), 0.0).to(WORKING)
+            scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee") * scale
         scores = tl.where(at[None, :] <= position[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         odds = tl.exp2(scores - new_peak[:, None])
@@ -90,26 +99,27 @@ def _attend(
         tl.store(log_sums + target, peak + tl.log2(total), row < new * GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["rows", "splits"])
 def _merge(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: int,
-    DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, rows: int, splits: int,
+    DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, BLOCK_S)
-    column = tl.arange(0, BLOCK_D)
-    inside = (split < splits)[:, None] & (column < DIM)[None, :]
-    values = tl.load(parts + (row * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
-    log_sum = tl.load(log_sums + row * splits + split, split < splits, -float("inf"))
-    shares = tl.exp2(log_sum - tl.max(log_sum))
-    tl.store(out + row * DIM + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < DIM)
+    row = (tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)).to(tl.int64)[:, None, None]
+    split = tl.arange(0, BLOCK_S)[None, :, None]
+    column = tl.arange(0, BLOCK_D)[None, None, :]
+    part = tl.minimum(row, rows - 1) * splits + split
+    values = tl.load(parts + part * DIM + column, (split < splits) & (column < DIM), 0.0).to(tl.float32)
+    log_sum = tl.load(log_sums + part, split < splits, -float("inf"))
+    shares = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
+    merged = tl.sum(values * shares, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
+    tl.store(out + row * DIM + column, merged, (row < rows) & (column < DIM))
 
 
 def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
     (tokens, heads, width), dim = q.shape, value_dim
     kv_heads = cache.shape[1]
     group = heads // kv_heads
-    block_d, block_more = (max(triton.next_power_of_2(size), 16) for size in (dim, width - dim))
+    block_d, block_more = (max(triton.next_power_of_2(size), 32) for size in (dim, width - dim))
     out = q.new_empty((tokens, heads, dim))
 
     def launch(
@@ -123,19 +133,19 @@ def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim:
         )  # fmt: skip
 
     if decodes := batch.decodes:
-        tile = tiles.attention_tile(True, q, group)
+        tile = tiles.attention_tile(True, q, cache, group)
         programs = decodes * kv_heads * triton.cdiv(group, tile.rows)
         splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), _MAX_SPLITS)
         if splits == 1:
             launch(tile, 0, decodes, 1, 1, out, None)
         else:
-            parts = q.new_empty((decodes * heads, splits, dim), dtype=torch.float32)
+            parts = q.new_empty((decodes * heads, splits, dim))
             log_sums = q.new_empty((decodes * heads, splits), dtype=torch.float32)
             launch(tile, 0, decodes, 1, splits, parts, log_sums)
-            few = splits <= 4
-            _merge[(decodes * heads,)](
-                parts, log_sums, out, splits, dim, 4 if few else _MAX_SPLITS, block_d, num_warps=1 if few else 4
+            block_r, block_s = (8, 2) if splits == 2 else (1, _MAX_SPLITS)
+            _merge[(triton.cdiv(len(parts), block_r),)](
+                parts, log_sums, out, len(parts), splits, dim, block_r, block_s, block_d
             )
     if prefills := len(batch.lengths) - decodes:
-        launch(tiles.attention_tile(False, q, group), decodes, prefills, batch.longest_chunk, 1, out, None)
+        launch(tiles.attention_tile(False, q, cache, group), decodes, prefills, batch.longest_chunk, 1, out, None)
     return out

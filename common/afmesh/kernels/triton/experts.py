@@ -15,6 +15,8 @@ from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.fp8 import product, quantize
 from afmesh.kernels.types import Matrices, Routed
 
+_FEW = tl.constexpr(32)  # rows
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(
@@ -37,23 +39,22 @@ def _list_pairs(
 
 @triton.jit
 def _find_tile(
-    lists: tl.tensor, counts: tl.tensor, tokens: int,
-    EXPERTS: tl.constexpr, COLUMN_TILES: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+    counts: tl.tensor, EXPERTS: tl.constexpr, N: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """This program's expert (none if past the last), its tile of columns, its pairs, and which of those are real.
+    """This program's expert (none if past the last), its first column, its first row, and the rows from there on.
 
     Programs that read the same weights are neighbours, so all but the first find them in the L2 cache.
     """
     each = tl.arange(0, BLOCK_E)
     sizes = tl.load(counts + each, each < EXPERTS, 0)
-    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M), 0) * COLUMN_TILES
+    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M), 0) * tl.cdiv(N, BLOCK_N)
     before = ends <= tl.program_id(0)
     expert = tl.sum(before.to(tl.int32))
     size = tl.sum(tl.where(each == expert, sizes, 0))
     tile, row_tiles = tl.program_id(0) - tl.max(tl.where(before, ends, 0)), tl.maximum(tl.cdiv(size, BLOCK_M), 1)
-    row = tile % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    pair = tl.load(lists + expert * tokens + row, row < size, 0).to(tl.int64)
-    return expert, tile // row_tiles, pair, row < size
+    row = tile % row_tiles * BLOCK_M
+    return expert, tile // row_tiles * BLOCK_N, row, size - row
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -66,10 +67,11 @@ def _project(
     GATED: tl.constexpr = pair_weights is None
     # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
     FLIP: tl.constexpr = BLOCK_M < 64
-    expert, tile, pair, filled = _find_tile(lists, counts, tokens, EXPERTS, (N - 1) // BLOCK_N + 1, BLOCK_E, BLOCK_M)
+    expert, first_column, first_row, rows = _find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
     if expert >= EXPERTS:
         return
-    column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    column, filled = first_column + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M) < rows
+    pair = tl.load(lists + expert * tokens + first_row + tl.arange(0, BLOCK_M), filled, 0).to(tl.int64)
     depth = tl.arange(0, BLOCK_K)
     inputs = x + (pair // TOP_K if GATED else pair)[:, None] * K + depth[None, :]
     weights = matrices + expert.to(tl.int64) * (2 * N * K if GATED else N * K)
@@ -109,16 +111,32 @@ def _project_fp8(
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Like `_project`, but SwiGLU is left to the kernel that rounds its result to FP8."""
-    expert, tile, pair, filled = _find_tile(lists, counts, tokens, EXPERTS, (N - 1) // BLOCK_N + 1, BLOCK_E, BLOCK_M)
+    expert, column, first_row, rows = _find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
     if expert >= EXPERTS:
         return
     matrices += expert.to(tl.int64) * N * K
     scales += expert * tl.cdiv(N, BLOCK_K) * tl.cdiv(K, BLOCK_K)
+    operands = x, x_scales, matrices, scales
+    listed = lists + expert * tokens + first_row
+    # FP8 products are bound by arithmetic even in decode, so a few leftover rows must not cost a whole tile.
+    if BLOCK_M > _FEW and rows <= _FEW:
+        _project_rows(*operands, out, pair_weights, listed, rows, column, TOP_K, N, K, _FEW, BLOCK_N, BLOCK_K)
+    else:
+        _project_rows(*operands, out, pair_weights, listed, rows, column, TOP_K, N, K, BLOCK_M, BLOCK_N, BLOCK_K)
+
+
+@triton.jit
+def _project_rows(
+    x: tl.tensor, x_scales: tl.tensor, matrix: tl.tensor, scales: tl.tensor, out: tl.tensor, pair_weights: tl.tensor,
+    listed: tl.tensor, rows: tl.tensor, first_column: tl.tensor, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    column, filled = first_column + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M) < rows
+    pair = tl.load(listed + tl.arange(0, BLOCK_M), filled, 0).to(tl.int64)
     row = pair // TOP_K if pair_weights is None else pair
-    acc = product(x, x_scales, row, filled, matrices, scales, tile * BLOCK_N, 0, tl.cdiv(K, BLOCK_K), N, K, BLOCK_N)
+    acc = product(x, x_scales, row, filled, matrix, scales, first_column, 0, tl.cdiv(K, BLOCK_K), N, K, BLOCK_N)
     if pair_weights is not None:
         acc *= tl.load(pair_weights + pair, filled, 0.0)[:, None]
-    column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(out + pair[:, None] * N + column[None, :], acc, filled[:, None] & (column < N)[None, :])
 
 

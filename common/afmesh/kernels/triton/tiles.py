@@ -33,6 +33,7 @@ def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Ti
     rows = pairs / experts
     if like.element_size() == 1:
         tile = fp8_tile(math.ceil(1.5 * rows))._replace(depth=FP8_BLOCK)
+        tile = tile._replace(stages=5) if tile.rows == 128 and _roomy(like.device) else tile
         return tile, tile
     if like.element_size() == 4 or not _roomy(like.device):
         tile = Tile(16 if rows <= 16 else 64, 64, 32 if like.element_size() == 4 else 64, 4, 3)
@@ -52,10 +53,10 @@ def fp8_tile(rows: int) -> Tile:
     """For a product with an FP8 matrix. `depth` is the programs wanted per processor."""
     if rows <= 32:
         return Tile(16 if rows <= 16 else 32, 64, 2, 4, 5)
-    return Tile(64, 128, 2, 4, 4) if rows <= 64 else Tile(128, 128, 1, 8, 3)
+    return Tile(64, 128, 2, 4, 4) if rows <= 192 else Tile(128, 128, 1, 8, 3)
 
 
-def attention_tile(decode: bool, like: torch.Tensor, group: int) -> Tile:
+def attention_tile(decode: bool, like: torch.Tensor, cache: torch.Tensor, group: int) -> Tile:
     """`rows` counts (token, head) pairs and `columns` cached tokens; `depth` is the programs wanted per processor."""
     width = like.shape[-1]
     heads = min(max(1 << (group - 1).bit_length(), 16), 64)  # all that share a KV head, so that it is read once
@@ -64,7 +65,9 @@ def attention_tile(decode: bool, like: torch.Tensor, group: int) -> Tile:
             return Tile(16, 16, 4, 4, 1)
         return Tile(heads, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
     if width > 256:
-        return Tile(heads if decode else 64, 32, 1, 8, 3)
+        return Tile(heads if decode else 64, 64, 1, 8, 3)
+    if width > 128 and decode:
+        return Tile(heads, 64, 2, 4, 3) if cache.element_size() == 1 else Tile(heads, 64, 1, 4, 5)
     if width > 128:
-        return Tile(heads, 64, 2, 4, 3) if decode else Tile(128, 64, 0, 8, 2)
+        return Tile(128, 64, 0, 8, 2)
     return Tile(heads, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)
