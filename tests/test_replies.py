@@ -9,13 +9,17 @@ from hypothesis import strategies as st
 from afmesh.router.chat import FORMATS, PLAIN_JSON, Markup, Tools
 from afmesh.router.deltas import Delta
 from afmesh.router.replies import ReplyParser
+from support.checkpoints import wide
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)
 
 BY_NAME = {form.name: form for form in (*FORMATS.values(), PLAIN_JSON)}
 TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}
 TOOLS = Tools({"f": {"parameters": {"properties": TYPES}}, "g": {}})
+INVOKE = "<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="
 FRAGMENTS = [
+    *map(wide, ("<|tool~calls~begin|><|tool~call~begin|>f", "<|tool~sep|>", f'<|tool_calls_begin|>{INVOKE}"f">')),
+    *("\n```json\n", '<steptml:parameter name="city">', "</steptml:parameter>", "[TOOL_CALLS]"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<function=f>", "<parameter=city>"),
     *("</parameter>", "</function>", '{"name": "f"', '"arguments": ', '"parameters":', *'{}[]",;:\\<é \n'),
 ]
@@ -45,7 +49,18 @@ def written(name, calls):
     """As each family's template shows them."""
     key = "parameters" if name == "Llama" else "arguments"
     objects = [json.dumps({"name": function, key: arguments}) for function, arguments in calls]
+    fenced = "\n".join(
+        f"<|tool~call~begin|>function<|tool~sep|>{f}\n```json\n{{{i}}}\n```<|tool~call~end|>"
+        for i, (f, _) in enumerate(calls)
+    )
+    bare = "".join(f"<|tool~call~begin|>{f}<|tool~sep|>{{{i}}}<|tool~call~end|>" for i, (f, _) in enumerate(calls))
+    invoked = "".join(f'{INVOKE}"{f}">{{{i}}}</steptml:invoke><|tool_call_end|>' for i, (f, _) in enumerate(calls))
+    texts = [json.dumps(arguments) for _, arguments in calls]
     return {
+        "DeepSeek-V3": wide(f"<|tool~calls~begin|>{fenced}<|tool~calls~end|>").format(*texts),
+        "DeepSeek-V3.1": wide(f"<|tool~calls~begin|>{bare}<|tool~calls~end|>").format(*texts),
+        "Step-3": wide(f"<|tool_calls_begin|>{invoked}<|tool_calls_end|>").format(*texts),
+        "Mistral": f"[TOOL_CALLS] [{', '.join(objects)}]",
         "Qwen": "\n".join(f"<tool_call>\n{item}\n</tool_call>" for item in objects),
         "Granite": f"<|tool_call|>[{', '.join(objects)}]",
         "Llama": "; ".join(objects),
@@ -85,6 +100,17 @@ def test_any_text_gives_one_reply_however_it_is_cut(name, reasoning, text, cuts)
         ("Qwen", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call> Done.', "Done.", [("f", '{"a": 1}')]),
         ("Qwen", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
         ("Qwen", '<tool_call>\n{"name": "f", "arguments": {"a": "cut', "", [("f", '{"a": "cut')]),
+        ("Mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', "", [("f", '{"a": 1}')]),
+        (
+            "Step-3",
+            wide(
+                f'Now.\n<|tool_calls_begin|>\n{INVOKE}"f">\n<steptml:parameter name="city">a < 7</steptml:parameter>\n'
+                '<steptml:parameter name="days">7</steptml:parameter>\n</steptml:invoke><|tool_call_end|>\n'
+                '<|tool_call_begin|><steptml:invoke name="g"></steptml:invoke><|tool_call_end|><|tool_calls_end|>'
+            ),
+            "Now.",
+            [("f", '{"city": "a < 7", "days": 7}'), ("g", "{}")],
+        ),
         ("Granite", '<tool_call>[{"name": "g"}]', "", [("g", "{}")]),
         (
             "Qwen",

@@ -13,7 +13,7 @@ from afmesh.models.source import ModelSource
 from afmesh.router.text import Tokenizer
 from afmesh.runtime.errors import StartupError
 from support.bystander import bystander
-from support.checkpoints import VOCAB, reference
+from support.checkpoints import VOCAB, reference, wide
 from support.mesh import Client, Process, free_port, serve, wait_until
 
 TURNS = (
@@ -25,6 +25,10 @@ TEMPLATES = {
     "Granite": "{# <|tool_call|> #}" + TURNS,
     "Llama": '{# "parameters": dictionary #}' + TURNS,
     "none": TURNS,
+    "Mistral": "{# [TOOL_CALLS] #}" + TURNS,
+    "DeepSeek": "{% for tool in messages[0].tool_calls or [] %}"
+    + wide("{{ tool['type'] + '<|tool~sep|>' + tool['function']['arguments'] + '.' }}{% endfor %}")
+    + TURNS,
 }
 WEATHER = {
     "type": "object",
@@ -51,7 +55,7 @@ def routers(marked_model, tmp_path_factory):
         contextlib.ExitStack() as stack,
     ):
         clients = {"Qwen": first}
-        for name in ("Granite", "Llama", "none"):
+        for name in list(TEMPLATES)[1:]:
             port = free_port()
             flags = ["--port", port, "--grpc-port", 0, "--recovery-timeout", 0, "--chat-template", TEMPLATES[name]]
             registry = first.members("registry")[0]["address"]
@@ -89,11 +93,11 @@ def checked_calls(choice):
     return calls
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", ["Qwen", "Granite", "Llama", "DeepSeek"])
 def test_required_calls_streamed_or_not(api, bias, name):
     request = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 2, "temperature": 0.5, "frequency_penalty": 2}
     # The bias makes it go on to another call, until the penalty has worn that away.
-    separator, lead = {"Qwen": ("\n", 12), "Llama": (";", 8)}.get(name, (",", 12))
+    separator, lead = {"Qwen": ("\n", 12), "DeepSeek": ("\n", 30), "Llama": (";", 8)}.get(name, (",", 12))
     request["logit_bias"] = bias({separator: lead})
     request["extra_body"] = {"chat_template_kwargs": {"thinking": "off"}}
     plain = api(name).create(**request).choices
@@ -118,7 +122,9 @@ def test_required_calls_streamed_or_not(api, bias, name):
 def test_a_named_tool(api, bias, name):
     answer = api(name).parse(**ASK, tools=TOOLS, tool_choice=NAMED, logit_bias=bias({"</think>": 100}))
     assert [function for function, _ in checked_calls(answer.choices[0])] == ["weather"]
-    assert answer.choices[0].message.tool_calls[0].function.parsed_arguments["days"] in range(1, 10)
+    [call] = answer.choices[0].message.tool_calls
+    assert call.function.parsed_arguments["days"] in range(1, 10)
+    assert (call.id.isalnum() and len(call.id) == 9) == (name == "Mistral")
 
 
 @pytest.mark.parametrize(("name", "opener"), [("Qwen", "<tool_call>"), ("Granite", "<|tool_call|>"), ("Llama", "{")])
@@ -163,6 +169,9 @@ def test_the_template_sees_tools_and_earlier_calls(routers):
         'weather time <|user|><|tool_call|>[{"name": "time", "arguments": {"zone": "é"}}]<|end|>'
         "<|user|>noon<|end|><|assistant|>"
     )
+    tokens = routers["DeepSeek"].http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    prompt = http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert prompt.startswith(wide('function<|tool~sep|>{"zone": "é"}.'))
 
 
 def test_a_tokenizer_with_more_tokens_than_the_logits(api, marked_model):

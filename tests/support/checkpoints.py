@@ -107,12 +107,19 @@ def save_checkpoint(family, folder, **changes):
     return str(folder)
 
 
+def wide(text):
+    """Spells markers as DeepSeek and Step-3 do."""
+    return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "\N{LOWER ONE EIGHTH BLOCK}")
+
+
 def copy_with_markers(model, folder):
     """The model with tokens for reasoning and tool calls, and then more tokens than it has logits."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])  # Qwen's are not special
-    tokenizer.add_tokens(["<|tool_call|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|tool_call|>", "[TOOL_CALLS]"], special_tokens=True)
+    words = ("calls~begin", "calls~end", "call~begin", "call~end", "sep")
+    tokenizer.add_tokens([wide(f"<|tool~{word}|>") for word in words], special_tokens=True)
     tokenizer.add_tokens([f"<spare{index}>" for index in range(len(tokenizer), VOCAB + 40)] + ["<image>"])
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -42,7 +42,7 @@ def end_tokens(model: ModelSource, vocab_size: int, tokenizers_own: int | None) 
 
 def is_marker(added_token: str) -> bool:
     """Whether a grammar must name this added token by its id, and never takes it for text."""
-    return added_token.startswith("<") and added_token.endswith(">")
+    return bool(re.fullmatch(r"<.*>|\[/?[A-Z_]+\]", added_token, re.DOTALL))
 
 
 def grammar_vocabulary(model: ModelSource, other: str, vocab_size: int) -> LLTokenizer:

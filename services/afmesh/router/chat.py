@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +23,7 @@ Reasoning = Literal["no", "maybe", "begun"]
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a family writes tool calls. Each is a JSON object with a name and arguments, or Qwen3-Coder's tags."""
+    """How a family writes tool calls. Without a `frame`, each is a JSON object, or Qwen3-Coder's tags."""
 
     name: str
     openers: tuple[str, ...] = ()  # the first is the proper one. With none, calls can only begin a reply
@@ -30,14 +31,45 @@ class CallFormat:
     listed: bool = False  # whether all calls share one opener, in a JSON list
     separator: str = ", "
     arguments_key: str = "arguments"
+    # What comes before a call's name, before its arguments, and after them. All calls share an opener and a closer.
+    frame: tuple[str, ...] = ()
+    short_ids: bool = False  # whether the template accepts only ids of nine letters and digits
 
 
-# Each by a phrase of its templates.
+def pieces(text: str) -> list[str]:
+    """A part of a frame, cut around the markers in it."""
+    return [piece for piece in re.split(r"(<\uff5c[^>]+>)", text) if piece]
+
+
+def _wide(text: str) -> str:
+    """DeepSeek's and Step-3's markers have full-width bars, and DeepSeek's a low block between words."""
+    return text.translate({ord("|"): "\uff5c", ord("~"): "\u2581"})
+
+
+def _framed(name: str, opener: str, closer: str, separator: str, *frame: str) -> CallFormat:
+    return CallFormat(name, (_wide(opener),), _wide(closer), separator=separator, frame=tuple(map(_wide, frame)))
+
+
+_DEEPSEEK = ("<|tool~calls~begin|>", "<|tool~calls~end|>")
+
+# Each by a phrase of its templates. The first that is found counts.
 FORMATS = {
+    "<steptml:invoke": _framed(
+        "Step-3", "<|tool_calls_begin|>", "<|tool_calls_end|>", "",
+        '<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="', '">', "</steptml:invoke><|tool_call_end|>",
+    ),
+    _wide("['type'] + '<|tool~sep|>"): _framed(
+        "DeepSeek-V3", *_DEEPSEEK, "\n",
+        "<|tool~call~begin|>function<|tool~sep|>", "\n```json\n", "\n```<|tool~call~end|>"
+    ),
+    _wide("<|tool~sep|>"): _framed(
+        "DeepSeek-V3.1", *_DEEPSEEK, "", "<|tool~call~begin|>", "<|tool~sep|>", "<|tool~call~end|>"
+    ),
+    "[TOOL_CALLS]": CallFormat("Mistral", ("[TOOL_CALLS]",), listed=True, short_ids=True),
     "<|tool_call|>": CallFormat("Granite", ("<|tool_call|>", "<tool_call>"), listed=True),
     "<tool_call>": CallFormat("Qwen", ("<tool_call>",), "</tool_call>", separator="\n"),
     '"parameters": dictionary': CallFormat("Llama", separator="; ", arguments_key="parameters"),
-}
+}  # fmt: skip
 PLAIN_JSON = CallFormat("none", listed=True)  # for models that know no tools, and are held to it by a grammar
 
 
@@ -68,7 +100,8 @@ class Markup:
 
     @property
     def markers(self) -> list[str]:
-        calls = [*self.format.openers, self.format.closer] if self.tools.functions else []
+        form = self.format
+        calls = [*form.openers, form.closer, *pieces("".join(form.frame))] if self.tools.functions else []
         return [marker for marker in (*calls, *([] if self.reasoning == "no" else [THINK, END_THINK])) if marker]
 
 
@@ -82,6 +115,8 @@ class ChatTemplate:
         own = tokenizer.chat_template or ""
         self._source: str = "".join(own.values()) if isinstance(own, dict) else own
         self._format = next((found for phrase, found in FORMATS.items() if phrase in self._source), PLAIN_JSON)
+        self._shows_tools = bool(re.search(r"\btools\b", self._source))
+        self._wants_text_arguments = "['arguments'] +" in self._source  # as DeepSeek's do
         # These would be taken as arguments of the renderer. One of them replaces the template itself.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
         marks = "yes" if END_THINK in self._source else "no"
@@ -101,7 +136,11 @@ class ChatTemplate:
             raise InvalidRequest(message, param="messages")
         if taken := self._reserved & chat.template_kwargs.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)}", param="chat_template_kwargs")
-        messages = chat.messages if "tool_calls" in self._source else list(map(self._spell_calls, chat.messages))
+        messages = chat.messages
+        if "tool_calls" not in self._source:
+            messages = list(map(self._spell_calls, messages))
+        elif self._wants_text_arguments:
+            messages = list(map(_with_text_arguments, messages))
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages, chat.shown_tools or None, tokenize=False, add_generation_prompt=True, **chat.template_kwargs
@@ -127,10 +166,10 @@ class ChatTemplate:
         return message | {"content": message["content"] + (f"{opener}[{text}]" if form.listed else text)}
 
     def markup(self, chat: Chat, prompt: str) -> Markup:
-        if chat.tools.functions and not chat.tools.required and self._format is PLAIN_JSON:
+        if chat.tools.functions and not chat.tools.required and (self._format is PLAIN_JSON or not self._shows_tools):
             raise InvalidRequest(
-                'tool_choice "auto" needs a chat template with a known format for tool calls, and this one has none: '
-                'use "required" or name a tool',
+                'tool_choice "auto" needs a chat template that shows the tools and has a known format for calls: '
+                'use "required", name a tool, or start the server with --chat-template',
                 param="tool_choice",
             )
         ending = prompt[-64:].rstrip()
@@ -138,6 +177,14 @@ class ChatTemplate:
         if END_THINK not in self._source or ending.endswith(END_THINK):
             reasoning = "no"
         return Markup(reasoning, self._format, chat.tools)
+
+
+def _with_text_arguments(message: Json) -> Json:
+    def as_text(call: Json) -> Json:
+        function = call["function"]
+        return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if message.get("tool_calls") else message
 
 
 def _read_template(given: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from afmesh.router.chat import END_THINK, THINK, Json, Markup
+from afmesh.router.chat import END_THINK, THINK, Json, Markup, pieces
 from afmesh.runtime.errors import InvalidRequest
 
 MAX_GRAMMAR_BYTES = 512 << 10
@@ -71,6 +71,9 @@ class _Writer:
     def _marker(self, marker: str) -> str:
         return f"<[{self._ids[marker]}]>" if marker in self._ids else json.dumps(marker)
 
+    def _literal(self, text: str) -> str:
+        return " ".join(map(self._marker, pieces(text)))
+
     def _text_without(self, *markers: str) -> str:
         """A marker can also be spelled out in ordinary tokens, and the reply's parser would take it for one."""
         any_marker = regex_to_lark("|".join(map(re.escape, markers)))
@@ -99,6 +102,9 @@ class _Writer:
         if form.openers:
             opener = self._marker(form.openers[0])
             lead = self._text_through(*form.openers) if after_text else opener
+        if form.frame:
+            more = f"({self._literal(form.separator)} {call})*" if tools.parallel else ""
+            return f"{lead} {call} {more} {self._marker(form.closer)}"
         if form.closer:
             call = f'"\\n" {call} "\\n" {self._marker(form.closer)}'
         more = f"({json.dumps(form.separator)} {opener if form.closer else ''} {call})*" if tools.parallel else ""
@@ -108,5 +114,7 @@ class _Writer:
         enforced = self._markup.tools.required or function.get("strict")
         schema: Any = function.get("parameters") or {"additionalProperties": False}
         arguments = self.rule(json_expression(ANY_OBJECT | schema if enforced else ANY_OBJECT))
+        if frame := self._markup.format.frame:
+            return f"{self._literal(frame[0] + function['name'] + frame[1])} {arguments} {self._literal(frame[2])}"
         head = f'{{"name": {json.dumps(function["name"])}, "{self._markup.format.arguments_key}": '
         return f'{json.dumps(head)} {arguments} "}}"'

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
-from afmesh.router.chat import END_THINK, THINK, Markup
+from afmesh.router.chat import END_THINK, THINK, Markup, pieces
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -133,7 +133,9 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> None:
         if self._markup.tools.parallel or not self.calls:
-            self._parts.calls[self.calls] = Call(self.calls, f"call_{secrets.token_hex(12)}", name)
+            unique = secrets.token_hex(12)
+            call_id = unique[:9] if self._markup.format.short_ids else f"call_{unique}"
+            self._parts.calls[self.calls] = Call(self.calls, call_id, name)
         self.calls += 1
 
     def _arguments(self, text: str) -> None:
@@ -159,7 +161,7 @@ class ReplyParser:
         text, form = self._input, self._markup.format
         start, before = text.at, self.calls
         listed = yield from text.take("[")
-        while (yield from self._tagged_call()) or (yield from self._json_call()):
+        while (yield from self._call()):
             start = text.at
             if not (yield from text.take(",")):
                 yield from text.take(";")
@@ -170,6 +172,31 @@ class ReplyParser:
             yield from text.take(form.closer)
             yield from text.skip_space()
         return self.calls > before
+
+    def _call(self) -> Reading[bool]:
+        if self._markup.format.frame:
+            return (yield from self._framed_call())
+        return (yield from self._tagged_call()) or (yield from self._json_call())
+
+    def _framed_call(self) -> Reading[bool]:
+        """The name stands in the frame. The arguments are a JSON object, or Step-3's tags."""
+        text, (before, between, after) = self._input, self._markup.format.frame
+        first, *rest = pieces(before)
+        if not (yield from text.take(first)):
+            return False
+        for piece in rest:
+            yield from text.take(piece)
+        name, whole = yield from self._up_to(between)
+        if not whole or not name:
+            return False
+        self._begin_call(name)
+        if (yield from text.skip_space()) == "{":
+            yield from text.json_value(self._arguments)
+        else:
+            yield from self._tagged_arguments(name, '<steptml:parameter name="', '">', "</steptml:parameter>")
+        for piece in pieces(after):
+            yield from text.take(piece.strip())
+        return True
 
     def _json_call(self) -> Reading[bool]:
         text, fields, begun = self._input, dict[str, Any](), False
@@ -211,24 +238,27 @@ class ReplyParser:
         if not whole or not name:
             return False
         self._begin_call(name)
-        self._arguments("{")
-        schema, comma = self._markup.tools.functions.get(name, {}).get("parameters") or {}, ""
-        while (yield from text.take("<parameter=")):
-            key, _ = yield from self._up_to(">")
-            raw, whole = yield from self._up_to("</parameter>")
-            if not whole:
-                return True
-            value = _typed(raw.removeprefix("\n").removesuffix("\n"), schema, key)
-            self._arguments(comma + json.dumps({key: value}, ensure_ascii=False)[1:-1])
-            comma = ", "
+        yield from self._tagged_arguments(name, "<parameter=", ">", "</parameter>", padding="\n")
         yield from text.take("</function>")
-        self._arguments("}")
         return True
 
+    def _tagged_arguments(self, name: str, opener: str, key_end: str, closer: str, padding: str = "") -> Reading[None]:
+        self._arguments("{")
+        schema, comma = self._markup.tools.functions.get(name, {}).get("parameters") or {}, ""
+        while (yield from self._input.take(opener)):
+            key, _ = yield from self._up_to(key_end)
+            raw, whole = yield from self._up_to(closer)
+            if not whole:
+                return
+            value = _typed(raw.removeprefix(padding).removesuffix(padding), schema, key)
+            self._arguments(comma + json.dumps({key: value}, ensure_ascii=False)[1:-1])
+            comma = ", "
+        self._arguments("}")
+
     def _up_to(self, marker: str) -> Reading[tuple[str, bool]]:
-        pieces: list[str] = []
-        found = yield from self._input.until([marker], pieces.append, trim=False)
-        return "".join(pieces), bool(found)
+        parts: list[str] = []
+        found = yield from self._input.until([marker], parts.append, trim=False)
+        return "".join(parts), bool(found)
 
 
 def _loads(text: str) -> Any:
