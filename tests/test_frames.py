@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from afmesh.transport import frames, ucx
 from afmesh.transport.frames import FrameError, Header
-from afmesh.transport.inbound import Inbound
+from afmesh.transport.inbound import Inbound, SharedInbound
 from afmesh.transport.outbound import Outbound
 from afmesh.transport.rows import RowFormat
 from afmesh.transport.sidecar import Sidecar
@@ -29,8 +29,10 @@ seeded = settings(deadline=None, derandomize=True)
 )
 def test_a_header_comes_back_as_it_was(step, layer, rows, automatic):
     bell, buffer = frames.doorbell(step, layer, rows, automatic), bytearray(frames.HEADER_BYTES)
-    Header(3, 2**60, bell, 0.25).pack_into(buffer)
-    assert Header.unpack(buffer) == (3, 2**60, bell, 0.25)
+    fields = (3, 2**60, bell, 0.25, 1e6, 0.5, bytes(range(24)))
+    Header(*fields).pack_into(buffer)
+    assert Header.unpack(buffer) == fields
+    assert frames.step_of(bell) == step
     assert (frames.layer_of(bell), frames.rows_of(bell), bool(bell & frames.AUTOMATIC)) == (layer, rows, automatic)
     assert bell < frames.doorbell(step, layer + 1, 0) < 2**63
 
@@ -80,6 +82,37 @@ def test_rows_and_their_reply_cross_intact(link):
     link.receiver.reply()
     link.pump(lambda: link.sender.answered(bell))
     assert torch.equal(link.sender.mailbox.reply()[:5], -sent.hidden)
+
+
+def test_a_frame_has_its_own_steps_context_while_later_steps_are_announced(link):
+    contexts = {7: b"a" * 24, 8: b"", 9: b"c" * 24}
+    for step, context in contexts.items():
+        link.sender.announce(step, context)
+    for step, context in contexts.items():
+        bell = link.sender.mailbox.words[frames.DOORBELL] = frames.doorbell(step, 3, 1)
+        link.sender.mailbox.words[frames.ANSWERED] = 0
+        assert link.pump()
+        assert (link.receiver.context(), link.sender.waited(step)) == (context, 0)
+        link.receiver.reply()
+        link.pump(lambda: link.sender.answered(bell))  # noqa: B023
+        assert link.sender.waited(step) > 0
+
+
+def test_the_shortcut_shares_contexts_and_waits_through_the_control_block(link):
+    request = LinkRequest(capacity=8, ucx_address=link.near.ucx.address)
+    shared = SharedInbound(link.far, request, range(2, 4), link.sender.mailbox)
+    contexts = {frames.STEP_MODULUS - 1: b"a" * 24, 0: b"b" * 24, 1: b""}
+    for step, context in contexts.items():
+        link.sender.announce(step, context)
+    for step, context in contexts.items():
+        for layer in (2, 3):
+            link.sender.mailbox.words[frames.DOORBELL] = frames.doorbell(step, layer, 1)
+            assert shared.poll()
+            assert shared.context() == context
+            shared.report_wait(0.25)
+    assert [link.sender.waited(step) for step in contexts] == [0.5] * 3
+    link.sender.announce(frames.SLOTS, b"")
+    assert link.sender.waited(frames.SLOTS) == 0
 
 
 @pytest.mark.parametrize(("layer", "rows", "said"), [(1, 5, "layer 1"), (3, 9, "9 rows")])

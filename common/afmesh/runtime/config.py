@@ -72,6 +72,7 @@ class EngineConfig:
     )
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype. fp8 takes one byte for each value.")
     enable_prefix_caching: bool = flag(True, "Reuse the KV cache of prompts that start alike.")
+    trace_layers: bool = flag(False, "Add a span for each layer of a traced microbatch.")
 
 
 @dataclass(frozen=True)

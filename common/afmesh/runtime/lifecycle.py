@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
+from afmesh.runtime import telemetry
 from afmesh.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _PR_SET_PDEATHSIG = 1
 
 def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> NoReturn:
     """Runs `main(stop)` on uvloop and exits. SIGTERM or SIGINT sets `stop`; a second one ends the process."""
-    _configure_logging(role)
+    configure_logging(role)
     _follow_parent()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # prints where every thread is
@@ -53,13 +54,14 @@ def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, N
 def _exit(code: int) -> NoReturn:
     # Destructors of CUDA graphs, UCX endpoints and gRPC channels can wait on peers that are gone.
     # The kernel releases everything that these processes hold, so none of them needs to run.
+    telemetry.stop()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)
 
 
-def _configure_logging(role: str) -> None:
+def configure_logging(role: str) -> None:
     logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {role:<9} %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("afmesh").setLevel(logging.INFO)
 

@@ -1,23 +1,35 @@
 """The gRPC service by which a worker reports on itself."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
+from afmesh.models.ffn import FfnShard
 from afmesh.v1.monitor_pb2 import Measurements, MeasureRequest
 from afmesh.v1.monitor_pb2_grpc import MonitorServicer, add_MonitorServicer_to_server
 
-Measure = Callable[[], Awaitable[dict[str, float]]]
+Measure = Callable[[bool], Measurements]  # is told whether to include the history
 
 
 class _Monitor(MonitorServicer):
-    def __init__(self, measure: Measure) -> None:
+    def __init__(self, measure: Measure, shard: FfnShard | None) -> None:
         self._measure = measure
+        self._shard = shard
 
     async def Measure(self, request: MeasureRequest, context: Any) -> Measurements:
-        return Measurements(values=await self._measure())
+        answer = self._measure(request.history)
+        answer.now = time.monotonic()
+        answer.epoch = time.time() - time.monotonic()
+        if (shard := self._shard) is not None:
+            totals, by_expert = await asyncio.to_thread(lambda: (shard.measure(), shard.expert_tokens()))
+            answer.values.update(totals)
+            answer.expert_tokens.update(by_expert)
+        return answer
 
 
-def add_monitor(server: grpc.aio.Server, measure: Measure) -> None:
-    add_MonitorServicer_to_server(_Monitor(measure), server)
+def add_monitor(server: grpc.aio.Server, measure: Measure, shard: FfnShard | None) -> None:
+    """`shard` is the FFN weights that the worker holds."""
+    add_MonitorServicer_to_server(_Monitor(measure, shard), server)

@@ -5,7 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 
 from afmesh.transport import cuda, frames, ucx
-from afmesh.transport.frames import ACTIVE, ANSWERED, CLOSED, DOORBELL
+from afmesh.transport.frames import ACTIVE, ANSWERED, CLOSED, DOORBELL, SLOTS, STEP_SHIFT, WAITED
 from afmesh.transport.mailbox import Mailbox
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkRequest
@@ -23,9 +23,10 @@ class Inbound(ABC):
         self.microbatch = request.microbatch
         self.key = secrets.randbits(64 - frames.TAG_BITS)
         self.bell = 0  # of the latest frame
-        self.turnaround: float | None = None  # the sender's own measure of its time before that frame
+        self.header: frames.Header | None = None  # of that frame; the shortcut has none
         self._layers = layers
         self._words = mailbox.words
+        self._context_slots = frames.context_slots(mailbox.words)
         self._header = bytearray(frames.HEADER_BYTES)
         self._header_buffer = ucx.buffer(self._header)
         self._endpoint = sidecar.ucx.connect(request.ucx_address, self.key)
@@ -54,6 +55,16 @@ class Inbound(ABC):
     def must_poll(self) -> bool:
         """Whether a frame could come without waking the worker."""
         return False
+
+    def context(self) -> bytes:
+        """The trace context of the latest frame's microbatch; empty if that is not traced."""
+        header = self.header
+        context = header.context if header else bytes(self._context_slots[(self.bell >> STEP_SHIFT) % SLOTS])
+        return b"" if context == frames.NO_CONTEXT else context
+
+    def report_wait(self, seconds: float) -> None:
+        """Tells a sender on the shortcut, whose host sees no layer, how long its latest frame was here."""
+        self._words[WAITED + (self.bell >> STEP_SHIFT) % SLOTS] += int(seconds * 1e9)
 
     def _greeted(self, answer: ucx.Buffer) -> bool:
         assert self._hello is not None
@@ -128,7 +139,7 @@ class UcxInbound(Inbound):
             if (header.sender, header.microbatch) != (self.key, self.microbatch) or header.bell == self.bell:
                 raise frames.FrameError("a frame is not of this link, or came twice")
             frames.check_doorbell(header.bell, self._layers, self.mailbox.capacity)
-            self.bell, self.turnaround = header.bell, header.turnaround
+            self.bell, self.header = header.bell, header
         if self._rows is not None:
             if not self._rows.completed:
                 return False

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from afmesh.transport import frames, ucx
-from afmesh.transport.frames import ACTIVE, ANSWERED, CLOSED, DOORBELL
+from afmesh.transport.frames import ACTIVE, ANSWERED, CLOSED, DOORBELL, SLOTS, STEP_SHIFT, WAITED
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkAccept
 
@@ -30,7 +30,10 @@ class Outbound:
         self._words = self.mailbox.words
         self._endpoint: ucx.Endpoint | None = None
         self._seen = 0
-        self._answered_at = time.monotonic()
+        self._sent_at = self._answered_at = time.monotonic()
+        self._unseen = 0.0
+        self._contexts = [frames.NO_CONTEXT] * SLOTS
+        self._context_slots = frames.context_slots(self._words)
         self._reply: ucx.Request | None = None
         self._sends: tuple[ucx.Request, ...] = ()
         self._header = bytearray(frames.HEADER_BYTES)
@@ -48,6 +51,16 @@ class Outbound:
             frames.HELLO_BACK, self._header_buffer if self.shortcut else self._reply_buffer
         )
         self._sends = (self._endpoint.send(frames.HELLO, hello),)
+
+    def announce(self, step: int, context: bytes) -> None:
+        """Call it before the step's first frame can be rung."""
+        slot = step % SLOTS
+        self._context_slots[slot][:] = self._contexts[slot] = context or frames.NO_CONTEXT
+        self._words[WAITED + slot] = 0
+
+    def waited(self, step: int) -> float:
+        """For how many seconds a finished step's frames were out."""
+        return self._words[WAITED + step % SLOTS] / 1e9
 
     def relay(self) -> bool:
         """Sends a frame that has been rung, or flags a reply that has come. Returns whether it did either."""
@@ -71,10 +84,13 @@ class Outbound:
         self._seen, self.frame_follows = bell, False
         if not (rows := frames.rows_of(bell)):
             return
+        self._sent_at = now = time.monotonic()
         if (payload := self._row_buffers.get(rows)) is None:
             payload = self._row_buffers[rows] = ucx.buffer(self.mailbox.frame_bytes(rows * self.mailbox.row.bytes))
         sent_rows = endpoint.send(frames.ROWS, payload)  # first: the header travels while the rows are pulled
-        frames.Header(self._microbatch, self._key, bell, time.monotonic() - self._answered_at).pack_into(self._header)
+        context = self._contexts[(bell >> STEP_SHIFT) % SLOTS]
+        header = frames.Header(self._microbatch, self._key, bell, now - self._answered_at, now, self._unseen, context)
+        header.pack_into(self._header)
         self._sends = sent_rows, endpoint.send(frames.HEADER, self._header_buffer)
         self._reply = endpoint.receive(frames.REPLY, self._reply_buffer)
 
@@ -84,6 +100,8 @@ class Outbound:
         self.mailbox.halves[2 * ANSWERED] = 1
         self._reply, self._sends, self._answered_at = None, (), time.monotonic()
         self.frame_follows = bool(self._seen & frames.AUTOMATIC)
+        self._unseen = self._sidecar.unseen
+        self._words[WAITED + (self._seen >> STEP_SHIFT) % SLOTS] += int((self._answered_at - self._sent_at) * 1e9)
         if not self.transport:
             self.transport = "the same-host shortcut (CUDA IPC)" if self.shortcut else f"UCX ({endpoint.transports()})"
             self._on_change()

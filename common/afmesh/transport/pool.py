@@ -20,6 +20,7 @@ from afmesh.transport.route import Route
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkRequest
 from afmesh.v1.ffn_pb2_grpc import FfnStub
+from afmesh.v1.monitor_pb2 import LinkInUse
 from afmesh.v1.registry_pb2 import Member
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,14 @@ class FfnPool:
             if not imminent or time.monotonic() > limit:
                 for link in links:
                     link.frame_follows = False
+                self.sidecar.unseen = 0.0
                 return moved
+
+    def links_in_use(self) -> list[LinkInUse]:
+        return [
+            LinkInUse(microbatch=lane, shard=shard, peer=peer, transport=transport)
+            for (lane, shard), (peer, transport) in sorted(self._peers.items())
+        ]
 
     def missing(self) -> str:
         lanes = range(len(self.routes))

@@ -117,6 +117,8 @@ class Route:
         self._step = 0
         self._step_tensor = torch.empty(0)
         self._capturing = False
+        stages = {shard.layers for shard in layout.shards}
+        self._side_by_side = [[links[shard.index] for shard in layout.stage(layers[0])] for layers in stages]
 
         made: dict[tuple[int, bool], tuple[Stage, Routed, Tensor]] = {}
         self._stages = []
@@ -140,6 +142,15 @@ class Route:
     def set_active(self, active: bool) -> None:
         for link in self.links:
             link.set_active(active)
+
+    def announce(self, step: int, context: bytes) -> None:
+        """Gives a step's frames their trace context, whether they are sent eagerly or by a graph."""
+        for link in self.links:
+            link.announce(step, context)
+
+    def waited(self, step: int) -> float:
+        """A finished step's seconds at the FFN, taking the shard that was slowest overall to be so in every layer."""
+        return sum(max(link.waited(step) for link in links) for links in self._side_by_side)
 
     def begin(self, step: int, step_tensor: Tensor, capturing: bool) -> None:
         """Names the step that follows. `step_tensor` holds the same number on the device."""

@@ -31,6 +31,7 @@ class Sidecar:
         self.ucx = UcxWorker(net_devices, self.on_gpu)
         self.progress = self.ucx.progress
         self.rdma = ":" in net_devices  # RDMA ports are named as in mlx5_0:1
+        self.unseen = 0.0  # seconds that the engine has spent computing since it last looked at its links
         self._thread = thread
         self._crowded = usable_cores() < _CORES_TO_SPIN
         self._retired: list[tuple[Mailbox, int]] = []

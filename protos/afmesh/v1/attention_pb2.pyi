@@ -80,12 +80,15 @@ class Submit(_message.Message):
     SAMPLER_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     max_tokens: _builtins.int
     """Counts those in `output`. Zero only reads the prompt, and ends with a token that is to be ignored."""
     score_prompt: _builtins.bool
     """Asks for the prompt's scores, from its second token on. Needs `rules.logprobs`."""
+    trace_context: _builtins.bytes
+    """The trace id and span id of the request's span, in 24 bytes. Empty unless it is sampled."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -111,10 +114,11 @@ class Submit(_message.Message):
         sampler: Global___Sampler | None = ...,
         rules: Global___Rules | None = ...,
         score_prompt: _builtins.bool = ...,
+        trace_context: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules", "sampler", b"sampler"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "output", b"output", "prompt", b"prompt", "rules", b"rules", "sampler", b"sampler", "score_prompt", b"score_prompt", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "output", b"output", "prompt", b"prompt", "rules", b"rules", "sampler", b"sampler", "score_prompt", b"score_prompt", "stop_token_ids", b"stop_token_ids", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -233,12 +237,15 @@ class Output(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token: _builtins.int
     end: Global___End.ValueType
     error: _builtins.str
     cached_tokens: _builtins.int
     """Set with the first token."""
+    queue_seconds: _builtins.float
+    """How long it waited for its first step. Set with the first token."""
     @_builtins.property
     def scores(self) -> Global___Scores:
         """Of `token`; without one, of the prompt's next tokens."""
@@ -252,10 +259,11 @@ class Output(_message.Message):
         error: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
         scores: Global___Scores | None = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "scores", b"scores", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "cached_tokens", b"cached_tokens", "end", b"end", "error", b"error", "id", b"id", "scores", b"scores", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "cached_tokens", b"cached_tokens", "end", b"end", "error", b"error", "id", b"id", "queue_seconds", b"queue_seconds", "scores", b"scores", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x66mesh/v1/monitor.proto\x12\tafmesh.v1\"\x10\n\x0eMeasureRequest\"r\n\x0cMeasurements\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.afmesh.v1.Measurements.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32H\n\x07Monitor\x12=\n\x07Measure\x12\x19.afmesh.v1.MeasureRequest\x1a\x17.afmesh.v1.Measurementsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x66mesh/v1/monitor.proto\x12\tafmesh.v1\"!\n\x0eMeasureRequest\x12\x0f\n\x07history\x18\x01 \x01(\x08\"\xf5\x02\n\x0cMeasurements\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.afmesh.v1.Measurements.ValuesEntry\x12@\n\rexpert_tokens\x18\x02 \x03(\x0b\x32).afmesh.v1.Measurements.ExpertTokensEntry\x12#\n\x05links\x18\x03 \x03(\x0b\x32\x14.afmesh.v1.LinkInUse\x12\x0b\n\x03now\x18\x04 \x01(\x01\x12\r\n\x05\x65poch\x18\x05 \x01(\x01\x12\"\n\x05steps\x18\x06 \x03(\x0b\x32\x13.afmesh.v1.PastStep\x12%\n\x06\x66rames\x18\x07 \x01(\x0b\x32\x15.afmesh.v1.PastFrames\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x33\n\x11\x45xpertTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"O\n\tLinkInUse\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0c\n\x04peer\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\"i\n\x08PastStep\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\r\n\x05marks\x18\x06 \x03(\x01\"m\n\nPastFrames\x12\x0e\n\x06sender\x18\x01 \x03(\t\x12\x12\n\nmicrobatch\x18\x02 \x03(\r\x12\x0c\n\x04\x62\x65ll\x18\x03 \x03(\x04\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\x01\x12\r\n\x05\x62\x65gan\x18\x05 \x03(\x01\x12\r\n\x05\x65nded\x18\x06 \x03(\x01\x32H\n\x07Monitor\x12=\n\x07Measure\x12\x19.afmesh.v1.MeasureRequest\x1a\x17.afmesh.v1.Measurementsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +33,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MEASUREMENTS_VALUESENTRY']._loaded_options = None
   _globals['_MEASUREMENTS_VALUESENTRY']._serialized_options = b'8\001'
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._loaded_options = None
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_MEASUREREQUEST']._serialized_start=38
-  _globals['_MEASUREREQUEST']._serialized_end=54
-  _globals['_MEASUREMENTS']._serialized_start=56
-  _globals['_MEASUREMENTS']._serialized_end=170
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_start=125
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_end=170
-  _globals['_MONITOR']._serialized_start=172
-  _globals['_MONITOR']._serialized_end=244
+  _globals['_MEASUREREQUEST']._serialized_end=71
+  _globals['_MEASUREMENTS']._serialized_start=74
+  _globals['_MEASUREMENTS']._serialized_end=447
+  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_start=349
+  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_end=394
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_start=396
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_end=447
+  _globals['_LINKINUSE']._serialized_start=449
+  _globals['_LINKINUSE']._serialized_end=528
+  _globals['_PASTSTEP']._serialized_start=530
+  _globals['_PASTSTEP']._serialized_end=635
+  _globals['_PASTFRAMES']._serialized_start=637
+  _globals['_PASTFRAMES']._serialized_end=746
+  _globals['_MONITOR']._serialized_start=748
+  _globals['_MONITOR']._serialized_end=820
 # @@protoc_insertion_point(module_scope)

@@ -22,12 +22,17 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class MeasureRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    HISTORY_FIELD_NUMBER: _builtins.int
+    history: _builtins.bool
+    """Asks for the recent steps or frames too."""
     def __init__(
         self,
+        *,
+        history: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,18 +62,184 @@ class Measurements(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ExpertTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VALUES_FIELD_NUMBER: _builtins.int
+    EXPERT_TOKENS_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    now: _builtins.float
+    """Times here are of the worker's monotonic clock, in seconds. This is when it answered..."""
+    epoch: _builtins.float
+    """...and this turns them into times since the epoch."""
     @_builtins.property
-    def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By the metric's name, less its prefix."""
+
+    @_builtins.property
+    def expert_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Over all layers, by the expert's id."""
+
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkInUse]:
+        """An attention worker's, in use now."""
+
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___PastStep]: ...
+    @_builtins.property
+    def frames(self) -> Global___PastFrames: ...
     def __init__(
         self,
         *,
         values: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        expert_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        links: _abc.Iterable[Global___LinkInUse] | None = ...,
+        now: _builtins.float = ...,
+        epoch: _builtins.float = ...,
+        steps: _abc.Iterable[Global___PastStep] | None = ...,
+        frames: Global___PastFrames | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "expert_tokens", b"expert_tokens", "frames", b"frames", "links", b"links", "now", b"now", "steps", b"steps", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Measurements: _TypeAlias = Measurements  # noqa: Y015
+
+@_typing.final
+class LinkInUse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MICROBATCH_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    microbatch: _builtins.int
+    shard: _builtins.int
+    peer: _builtins.str
+    """The FFN worker's member id."""
+    transport: _builtins.str
+    def __init__(
+        self,
+        *,
+        microbatch: _builtins.int = ...,
+        shard: _builtins.int = ...,
+        peer: _builtins.str = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["microbatch", b"microbatch", "peer", b"peer", "shard", b"shard", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkInUse: _TypeAlias = LinkInUse  # noqa: Y015
+
+@_typing.final
+class PastStep(_message.Message):
+    """One microbatch's way through all layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MICROBATCH_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
+    microbatch: _builtins.int
+    step: _builtins.int
+    tokens: _builtins.int
+    began: _builtins.float
+    ended: _builtins.float
+    @_builtins.property
+    def marks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each layer, when it went to the FFN and when its output was back, in seconds since `began`.
+        Empty on a GPU without --trace-layers.
+        """
+
+    def __init__(
+        self,
+        *,
+        microbatch: _builtins.int = ...,
+        step: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        began: _builtins.float = ...,
+        ended: _builtins.float = ...,
+        marks: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "ended", b"ended", "marks", b"marks", "microbatch", b"microbatch", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PastStep: _TypeAlias = PastStep  # noqa: Y015
+
+@_typing.final
+class PastFrames(_message.Message):
+    """Answered frames, oldest first. In columns, as a message for each would hold a worker's GIL for milliseconds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: _builtins.int
+    MICROBATCH_FIELD_NUMBER: _builtins.int
+    BELL_FIELD_NUMBER: _builtins.int
+    ARRIVED_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sender(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def microbatch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def bell(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Step, layer and rows, as in the doorbell."""
+
+    @_builtins.property
+    def arrived(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def began(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Of the batch that it ran in."""
+
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        sender: _abc.Iterable[_builtins.str] | None = ...,
+        microbatch: _abc.Iterable[_builtins.int] | None = ...,
+        bell: _abc.Iterable[_builtins.int] | None = ...,
+        arrived: _abc.Iterable[_builtins.float] | None = ...,
+        began: _abc.Iterable[_builtins.float] | None = ...,
+        ended: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived", b"arrived", "began", b"began", "bell", b"bell", "ended", b"ended", "microbatch", b"microbatch", "sender", b"sender"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PastFrames: _TypeAlias = PastFrames  # noqa: Y015

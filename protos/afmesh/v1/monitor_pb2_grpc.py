@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class MonitorStub:
-    """Served by every worker; the router gathers these for /metrics.
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class MonitorStub:
 
 
 class MonitorServicer:
-    """Served by every worker; the router gathers these for /metrics.
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`.
     """
 
     def Measure(self, request, context):
@@ -69,7 +69,7 @@ def add_MonitorServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Monitor:
-    """Served by every worker; the router gathers these for /metrics.
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class MonitorStub:
-    """Served by every worker; the router gathers these for /metrics."""
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,13 +37,13 @@ class MonitorStub:
 
 @_typing.type_check_only
 class MonitorAsyncStub(MonitorStub):
-    """Served by every worker; the router gathers these for /metrics."""
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Measure: _aio.UnaryUnaryMultiCallable[_monitor_pb2.MeasureRequest, _monitor_pb2.Measurements]  # type: ignore[assignment]
 
 class MonitorServicer(metaclass=_abc_1.ABCMeta):
-    """Served by every worker; the router gathers these for /metrics."""
+    """Served by every worker; the router gathers these for /metrics, /ui and `afmesh status`."""
 
     @_abc_1.abstractmethod
     def Measure(

@@ -23,6 +23,12 @@ class LocalRoute:
     def set_active(self, active: bool) -> None:
         """Nobody needs waking."""
 
+    def announce(self, step: int, context: bytes) -> None:
+        """No frame needs a trace context."""
+
+    def waited(self, step: int) -> float:
+        return 0.0
+
     def begin(self, step: int, step_tensor: Tensor, capturing: bool) -> None:
         """No frame needs a name."""
 

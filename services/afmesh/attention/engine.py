@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from afmesh.attention.colocated import LocalRoute
+from afmesh.attention.recorder import Recorder, Trace
 from afmesh.attention.runner import AnyRoute, Launched, Runner
 from afmesh.attention.scheduler import Plan, Result, Scheduler
 from afmesh.models.decoder import Pausing
@@ -24,6 +25,7 @@ class _Step:
     needs_eager: bool = False  # whether no graph could run it
     replay: bool = False  # whether it is nothing but the replay of a graph
     started: bool = False
+    trace: Trace = Trace()
     launched: Launched | None = None  # stays None if a link broke on the way
 
 
@@ -46,6 +48,7 @@ class Engine:
         runners: Sequence[Runner],
         ffn: FfnPool | Sequence[LocalRoute],
         deliver: Callable[[list[Result]], None],
+        trace_layers: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self._thread = thread
@@ -58,7 +61,13 @@ class Engine:
         self._last_activity = 0.0
         self.on_warm: Callable[[], None] = lambda: None
         self.steps = self.tokens = self.graph_steps = self.retried_steps = 0
-        self.busy_seconds = 0.0  # spent in launching: on a CPU, that is all of the computing
+        self.recorder = Recorder(len(runners), self._pool is None, trace_layers)
+        self._launch_seconds = 0.0
+
+    @property
+    def busy_seconds(self) -> float:
+        """The device's time in computing. A CPU does all of that while it launches."""
+        return self.recorder.busy_seconds if self._on_gpu else self._launch_seconds
 
     def turn(self) -> None:
         pool = self._pool
@@ -113,18 +122,25 @@ class Engine:
             lane.may_resume = next(lane.work)
         except StopIteration:
             lane.work = None
-        self.busy_seconds += time.monotonic() - start
+        taken = time.monotonic() - start
+        self._launch_seconds += taken
+        if self._pool is not None:
+            self._pool.sidecar.unseen += taken
         return True
 
     def _land(self, lane: _Lane) -> None:
         step = lane.steps.popleft()
         if step.launched is None or step.route.broken:
             self.retried_steps += 1
+            self.recorder.discard(lane.index, step.plan, step.trace)
             results = self.scheduler.discard(step.plan)
         else:
             self.steps += 1
             self.graph_steps += step.replay
             self.tokens += sum(chunk.size for chunk in step.plan)
+            number, timing = step.launched.step, step.launched.stopwatch.read()
+            waited = step.route.waited(number)
+            self.recorder.land(lane.index, number, step.plan, step.trace, step.replay, timing, waited)
             sampled = step.launched.sampled[: len(step.plan)].tolist()
             results = self.scheduler.apply(step.plan, sampled, step.launched.scores())
         if not lane.steps:
@@ -163,9 +179,10 @@ class Engine:
             yield lambda: self._may_start(step)
         step.started, step.replay = True, bool(step.graph_size)
         step.route.set_active(True)
+        step.trace = self.recorder.begin(step.plan)
         try:
             step.launched = yield from lane.runner.launch(
-                step.plan, step.route, step.graph_size, lambda: lane.steps[0] is step
+                step.plan, step.route, step.graph_size, lambda: lane.steps[0] is step, step.trace.context
             )
         except LinkBroken:
             yield lane.runner.idle  # its pages must not be handed on while its kernels still run

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from afmesh.attention.colocated import LocalRoute
 from afmesh.attention.inputs import InputBuffer, Shape
 from afmesh.attention.scheduler import Plan, StepScores
+from afmesh.attention.stopwatch import DeviceStopwatch, HostStopwatch, MarkedPort, Stopwatch
 from afmesh.attention.tail import Tail
 from afmesh.models.decoder import Decoder, Pausing
 from afmesh.models.kv_cache import KvCache
@@ -26,6 +28,8 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384,
 class Launched(NamedTuple):
     """A step that the device has been given."""
 
+    step: int
+    stopwatch: Stopwatch  # may be read once it has finished, until the lane launches another in its place
     finished: torch.cuda.Event | None
     sampled: Tensor  # on the host, once it has finished
     scores: Callable[[], StepScores] = StepScores  # may be called then, until the lane's next step is sampled
@@ -36,8 +40,9 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, cache: KvCache, tokens: int, sequences: int, graphs: bool, depth: int = 0
-    ) -> None:
+        self, decoder: Decoder, cache: KvCache, tokens: int, sequences: int, graphs: bool, depth: int = 0,
+        trace_layers: bool = False,
+    ) -> None:  # fmt: skip
         self._decoder = decoder
         self._cache = cache
         self._tokens = tokens
@@ -45,6 +50,11 @@ class Runner:
         on_gpu = device.type == "cuda"
         self.depth = depth or (2 if on_gpu else 1)  # steps in flight: a GPU gets its next while it works on one
         self._stream = torch.cuda.Stream() if on_gpu else None
+        layers = decoder.spec.layers
+        self._stopwatches: list[Stopwatch] = [
+            HostStopwatch(layers) if self._stream is None else DeviceStopwatch(self._stream, layers * trace_layers)
+            for _ in range(self.depth)
+        ]
         sequences = min(sequences, tokens)
         self._sizes = [size for size in _GRAPH_SIZES if size < sequences] if graphs else []
         if graphs and sequences <= _GRAPH_SIZES[-1]:
@@ -57,7 +67,7 @@ class Runner:
         self._tail = Tail(decoder, self._hidden, self._sampled, bool(self._sizes))
         self._step = 0
         self._route: AnyRoute | None = None
-        self._graphs: dict[int, int] = {}
+        self._graphs: dict[int, list[int]] = {}
 
     def activate(self) -> None:
         """Call before any other method, and before resuming a launch: each lane has its own stream."""
@@ -76,12 +86,13 @@ class Runner:
         return route is self._route and size in self._graphs
 
     def launch(
-        self, plan: Plan, route: AnyRoute, graph_size: int, caught_up: Callable[[], bool] = lambda: True
-    ) -> Pausing[Launched]:
+        self, plan: Plan, route: AnyRoute, graph_size: int, caught_up: Callable[[], bool] = lambda: True,
+        context: bytes = b"",
+    ) -> Pausing[Launched]:  # fmt: skip
         """`caught_up` says whether the lane's earlier steps have all been applied or discarded."""
         shape = Shape.of_decodes(graph_size) if graph_size else Shape.of(plan)
         ruled = any(chunk.request.rules for chunk in plan)
-        yield from self._launch(plan, shape, route, graph_size, sample=not ruled)
+        yield from self._launch(plan, shape, route, graph_size, sample=not ruled, context=context)
         scores: Callable[[], StepScores] = StepScores
         if ruled:
             # The layers run ahead. Only the choice waits for the previous token, so masks are made while they run.
@@ -92,7 +103,8 @@ class Runner:
             scores = self._tail.launch(plan, self._inputs.views(shape), adjustments, graph_size)
         result = self._results[self._step % self.depth]
         result.copy_(self._sampled, non_blocking=True)
-        return Launched(self._stream.record_event() if self._stream is not None else None, result, scores)
+        stopwatch = self._stopwatches[self._step % self.depth]
+        return Launched(self._step, stopwatch, stopwatch.stop(), result, scores)
 
     def warm_up(self, route: AnyRoute) -> Pausing[None]:
         """Compiles the kernels and captures the graphs, on steps that are all padding: no frame is sent."""
@@ -110,27 +122,41 @@ class Runner:
             self._tail.warm_up(self._inputs.views(Shape.of_decodes(size)))
             yield self.idle
 
-    def _launch(self, plan: Plan, shape: Shape, route: AnyRoute, graph_size: int, sample: bool = True) -> Pausing[None]:
+    def _launch(
+        self, plan: Plan, shape: Shape, route: AnyRoute, graph_size: int, sample: bool = True, context: bytes = b""
+    ) -> Pausing[None]:
         """A graph samples whatever `sample` says: that costs less than a second set of graphs."""
         self._step = (self._step + 1) % STEP_MODULUS
+        stopwatch = self._stopwatches[self._step % self.depth]
+        route.announce(self._step, context)
         self._inputs.write(plan, shape, self._step)
         if not graph_size:
-            yield from self._compute(shape, route, capturing=False, sample=sample)
+            stopwatch.start()
+            yield from self._compute(shape, route, stopwatch, capturing=False, sample=sample)
             return
         assert self._stream is not None
         yield lambda: True  # a relay gets its turn between the two longest pieces of a launch
         if route is not self._route:
             self._route, self._graphs, self._pool = route, {}, GraphPool()
         if graph_size not in self._graphs:
-            self._graphs[graph_size] = self._pool.capture(lambda: _exhaust(self._compute(shape, route, capturing=True)))
-        cuda.launch(self._graphs[graph_size], self._stream.cuda_stream)
+            # A graph names its events, and a step's must last until they are read: so each stopwatch needs a graph.
+            self._graphs[graph_size] = [
+                self._pool.capture(partial(_exhaust, self._compute(shape, route, own, capturing=True)))
+                for own in (self._stopwatches if stopwatch.marks_layers else [stopwatch])
+            ]
+        graphs = self._graphs[graph_size]
+        stopwatch.start()
+        cuda.launch(graphs[self._step % len(graphs)], self._stream.cuda_stream)
 
-    def _compute(self, shape: Shape, route: AnyRoute, capturing: bool, sample: bool = True) -> Pausing[None]:
+    def _compute(
+        self, shape: Shape, route: AnyRoute, stopwatch: Stopwatch, capturing: bool, sample: bool = True
+    ) -> Pausing[None]:
         step, tokens, batch, last_rows, sampling = self._inputs.views(shape)
         route.begin(self._step, step, capturing)
         if self.depth > 1:
             tokens = torch.where(tokens < 0, self._sampled.index_select(0, (-1 - tokens).clamp_(min=0)), tokens)
-        hidden = yield from self._decoder.forward(tokens, batch, self._cache, route, self._hidden[: shape.tokens])
+        port = MarkedPort(route, stopwatch) if stopwatch.marks_layers else route
+        hidden = yield from self._decoder.forward(tokens, batch, self._cache, port, self._hidden[: shape.tokens])
         if sample:
             last = hidden if shape.decodes == shape.tokens else hidden.index_select(0, last_rows)
             self._decoder.kernels.sample(self._decoder.logits(last), sampling, self._sampled[: shape.sequences])

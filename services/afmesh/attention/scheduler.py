@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from afmesh.attention.pages import PagePool, page_key
+from afmesh.attention.phases import Phases
 from afmesh.attention.rules import Rules
 from afmesh.kernels.types import PAGE
 
@@ -31,6 +32,7 @@ class Request:
     sampler: Sampler = Sampler()
     rules: Rules | None = None
     unscored: range = range(0)  # positions in the prompt whose log-probabilities are still owed
+    phases: Phases = field(default_factory=Phases)
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from afmesh.attention.grammars import GrammarError, Grammars
+from afmesh.attention.phases import Phases
 from afmesh.attention.rules import Rules
 from afmesh.attention.scheduler import MAX_ATTEMPTS, Request, Result, Sampler, Scheduler
 from afmesh.kernels.sizes import TOP_LOGPROBS
+from afmesh.runtime import telemetry
 from afmesh.runtime.engine_thread import EngineThread
 from afmesh.runtime.lifecycle import Changes, first_of
 from afmesh.v1 import attention_pb2 as pb
@@ -98,11 +100,13 @@ class AttentionService(AttentionServicer):
             return None
         given = submit.sampler
         seed = given.seed - (given.seed >> 31 << 32)  # the same 32 bits, as the device's signed integer
+        traced = telemetry.enabled() and len(submit.trace_context) == telemetry.CONTEXT_BYTES
         request = Request(
             tokens=[*submit.prompt, *submit.output],
             max_length=len(submit.prompt) + max(submit.max_tokens, 1),
             stop_tokens=frozenset(submit.stop_token_ids),
             sampler=Sampler(given.temperature, given.top_p, given.min_p, min(given.top_k, self._vocab_size), seed),
+            phases=Phases(submit.trace_context if traced else b"", len(submit.prompt) + len(submit.output)),
         )
         router.requests[submit.id] = request
         self._owners[request] = router, submit.id
@@ -145,6 +149,7 @@ class AttentionService(AttentionServicer):
     def _cancel(self, router: _Router, ids: list[int]) -> None:
         for request in [router.requests.pop(request_id) for request_id in ids if request_id in router.requests]:
             del self._owners[request]
+            request.phases.end(len(request.tokens), request.cached or 0)
             if compiling := self._compiling.pop(request, None):
                 compiling.cancel()
             self._thread.post(partial(self._scheduler.remove, request))
@@ -160,6 +165,10 @@ class AttentionService(AttentionServicer):
                 continue
             router, request_id = owner
             output = pb.Output(id=request_id, token=token, end=_ENDS[ending], cached_tokens=request.cached or 0)
+            phases = request.phases
+            if token is not None and not phases.prefilled:
+                phases.end_prefill(output.cached_tokens)
+                output.queue_seconds = phases.started - phases.queued
             if scores:
                 output.scores.MergeFrom(pb.Scores(**scores._asdict()))
             if ending == "invalid" and request.rules:
@@ -169,6 +178,7 @@ class AttentionService(AttentionServicer):
             self._send(router, output)
             if ending:
                 del self._owners[request], router.requests[request_id]
+                phases.end(len(request.tokens), output.cached_tokens, ending if output.error else "")
         self.changes.notify()
 
     async def drained(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from functools import partial
 
 import torch
 
@@ -18,12 +19,14 @@ from afmesh.attention.service import AttentionService
 from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard, shard_bytes
 from afmesh.models.kv_cache import KvCache
+from afmesh.runtime import telemetry
 from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
 from afmesh.runtime.monitor import add_monitor
 from afmesh.runtime.worker import Worker
 from afmesh.transport.pool import FfnPool
 from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
+from afmesh.v1.monitor_pb2 import Measurements
 from afmesh.v1.registry_pb2 import Member
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class AttentionWorker:
 
     async def start(self) -> None:
         worker, spec, config = self._worker, self._worker.spec, self._config
+        await asyncio.to_thread(telemetry.start, "attention", self._mesh.me.id)
         whole = worker.layout.shards[0]
         weights = spec.attention_bytes(worker.dtype) + self._colocated * shard_bytes(spec, whole, worker.dtype)
         worker.declare_memory(weights, self._working)
@@ -66,8 +70,10 @@ class AttentionWorker:
 
         def make_runners() -> list[Runner]:
             cache = KvCache.allocate(spec, pages, max_length, kv_dtype, worker.device)
+            seats = -(-config.max_num_seqs // lanes)
             runners = [
-                Runner(decoder, cache, budget, -(-config.max_num_seqs // lanes), worker.graphs) for _ in range(lanes)
+                Runner(decoder, cache, budget, seats, worker.graphs, trace_layers=config.trace_layers)
+                for _ in range(lanes)
             ]
             if worker.on_gpu:
                 torch.cuda.synchronize()
@@ -80,12 +86,11 @@ class AttentionWorker:
             worker.thread, scheduler, grammars, spec.vocab_size, max_length, blocked
         )
         runners = await worker.load(make_runners)
-        self._engine = Engine(
-            worker.thread, scheduler, runners, ffn, lambda got: worker.thread.to_loop(service.deliver, got)
-        )
+        deliver = partial(worker.thread.to_loop, service.deliver)
+        self._engine = Engine(worker.thread, scheduler, runners, ffn, deliver, config.trace_layers)
         await self._warm_up()
         add_AttentionServicer_to_server(service, worker.server)
-        add_monitor(worker.server, self._measure)
+        add_monitor(worker.server, self._measure, self._shard)
         await worker.serve()
 
     def _unheld_shards(self) -> str:
@@ -159,7 +164,7 @@ class AttentionWorker:
             graphs = "captured the CUDA graphs for decode" if worker.graphs else "will run eagerly"
             log.info("compiled the kernels in %.1f s, and %s", time.monotonic() - start, graphs)
 
-    async def _measure(self) -> dict[str, float]:
+    def _measure(self, history: bool) -> Measurements:
         engine, scheduler = self._engine, self._engine.scheduler
         values = {
             "attention_steps_total": engine.steps,
@@ -167,6 +172,7 @@ class AttentionWorker:
             "attention_retried_steps_total": engine.retried_steps,
             "attention_tokens_total": engine.tokens,
             "attention_busy_seconds_total": engine.busy_seconds,
+            "attention_step_seconds_total": engine.recorder.step_seconds,
             "attention_preemptions_total": scheduler.preemptions,
             "attention_requests_running": len(scheduler.running),
             "attention_requests_waiting": len(scheduler.waiting),
@@ -177,8 +183,8 @@ class AttentionWorker:
             values["attention_ffn_failovers_total"] = self._pool.failovers
         if self._shard is not None:
             values["ffn_batches_total"] = engine.steps * self._worker.spec.layers
-            values |= await asyncio.to_thread(self._shard.measure)
-        return values
+        links = self._pool.links_in_use() if self._pool else ()
+        return Measurements(values=values, links=links, steps=engine.recorder.history() if history else ())
 
     async def failure(self) -> None:
         await first_of(self._worker.failure(), *map(asyncio.shield, self._tasks))

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from afmesh.ffn.executor import Executor
+from afmesh.ffn.ledger import Account, Ledger
+from afmesh.membership.layout import Shard
+from afmesh.runtime import telemetry
 from afmesh.transport import frames, ucx
 from afmesh.transport.inbound import Inbound
 from afmesh.transport.merging import Costs, Sender, belong_together, decide
@@ -20,6 +23,7 @@ _ALONE_SECONDS = 0.05  # how long the other senders must have been silent for a 
 @dataclass(eq=False, kw_only=True)
 class Peer(Sender):
     link: Inbound
+    account: Account
     on_close: Callable[[str], None]
     closing: str = ""  # why, once the link must go
     promised: int = 0  # the doorbell of a frame that has not come yet, though its batch is launched
@@ -28,10 +32,13 @@ class Peer(Sender):
 class FfnEngine:
     """Runs on the engine thread."""
 
-    def __init__(self, executor: Executor, sidecar: Sidecar, layers: range) -> None:
+    def __init__(self, executor: Executor, sidecar: Sidecar, shard: Shard) -> None:
         self._executor = executor
         self._sidecar = sidecar
-        self._layers = layers
+        self._layers = shard.layers
+        self.ledger = Ledger(shard.index, shard.layers, executor.kernel_seconds)
+        self._tracing = telemetry.enabled()
+        self._timed = False  # whether the batch has a frame of a traced microbatch
         self._costs = Costs()
         self._peers: list[Peer] = []
         self._batch: list[Peer] = []
@@ -45,13 +52,17 @@ class FfnEngine:
 
     def open(self, request: LinkRequest, on_close: Callable[[str], None]) -> Inbound:
         link = Inbound.accept(self._sidecar, request, self._layers)
-        self._peers.append(Peer(request.microbatch, self._layers, link=link, on_close=on_close))
+        account = Account(request.sender, link)
+        self._peers.append(Peer(request.microbatch, self._layers, link=link, account=account, on_close=on_close))
         return link
 
     def close(self, link: Inbound, reason: str) -> None:
         for peer in self._peers:
             if peer.link is link:
                 peer.closing, self._closing = peer.closing or reason, True
+
+    def end_idle_spans(self) -> None:
+        self.ledger.close_idle([peer.account for peer in self._peers if not peer.waiting])
 
     @property
     def links(self) -> int:
@@ -69,6 +80,7 @@ class FfnEngine:
         for peer in self._peers:
             if not peer.waiting and not peer.closing:
                 self._poll(peer, now)
+        self._sidecar.unseen = 0.0
         if self._closing:
             self._reap()
         if not self._batch and (self._arrived or (self._decide_at is not None and now >= self._decide_at)):
@@ -77,6 +89,7 @@ class FfnEngine:
             self._decide_at = decision.until
             if decision.batch:
                 self._launch([peer for peer in self._peers if peer in decision.batch])
+                self._sidecar.unseen = self.last_activity - self._started
                 return
         if self.last_activity < now and not self._sidecar.spin(self.last_activity):
             polling = bool(self._batch) or any(peer.link.must_poll for peer in self._peers)
@@ -97,20 +110,25 @@ class FfnEngine:
         except (frames.FrameError, ucx.UcxError) as error:
             self.close(link, str(error))
             return
-        peer.arrive(frames.layer_of(link.bell), frames.rows_of(link.bell), now, link.turnaround)
+        turnaround = link.header.turnaround if link.header else None
+        peer.arrive(frames.layer_of(link.bell), frames.rows_of(link.bell), now, turnaround)
+        peer.account.noticed, peer.account.unseen = now, self._sidecar.unseen
         self._arrived, self.last_activity = True, now
 
     def _launch(self, batch: list[Peer]) -> None:
         self._batch, self._started = batch, time.monotonic()
         after = [peer.promised for peer in batch] if batch[0].promised else ()
-        self._executor.launch(batch[0].layer, [(peer.link, peer.rows) for peer in batch], after)
+        self._timed = self._tracing and any(peer.link.context() for peer in batch)
+        self._executor.launch(batch[0].layer, [(peer.link, peer.rows) for peer in batch], after, self._timed)
+        if self._tracing:
+            self.ledger.settle()  # now, while a GPU has work
         self.last_activity = time.monotonic()
 
     def _finish(self, now: float) -> None:
-        batch, self._batch = self._batch, []
+        batch, started, timed, self._batch = self._batch, self._started, self._timed, []
         for peer in batch:
             if peer.promised:  # the frame came and was served between two looks at the doorbell
-                peer.link.bell, peer.promised = peer.promised, 0
+                peer.link.bell, peer.promised, peer.account.noticed = peer.promised, 0, started
             if not peer.closing:
                 try:
                     peer.link.reply()
@@ -118,14 +136,15 @@ class FfnEngine:
                     self.close(peer.link, str(error))
             peer.answer(now)
         rows = sum(peer.rows for peer in batch)
-        self._costs.observe(rows, now - self._started)
+        self._costs.observe(rows, now - started)
         self.frames, self.batches, self.tokens = self.frames + len(batch), self.batches + 1, self.tokens + rows
-        self.busy_seconds += now - self._started
+        self.busy_seconds += now - started
         self._arrived, self.last_activity = True, now
         if self._can_launch_ahead(batch, now):
             for peer in batch:
                 peer.promised = peer.link.bell + (1 << frames.LAYER_SHIFT)
             self._launch(batch)
+        self.ledger.record([peer.account for peer in batch], started, now, timed)
 
     def _can_launch_ahead(self, batch: list[Peer], now: float) -> bool:
         """Whether to launch the next layer before its frames have come, which takes the host out of the round trip.
@@ -153,6 +172,8 @@ class FfnEngine:
             return
         for peer in closing:
             self._peers.remove(peer)
+            self.ledger.close(peer.account)
             peer.link.close()
             peer.on_close(peer.closing)
+        self.ledger.settle()
         self._closing, self._arrived = False, True

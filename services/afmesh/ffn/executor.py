@@ -3,6 +3,7 @@
 import logging
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -22,23 +23,29 @@ from afmesh.transport.rows import RowFormat
 log = logging.getLogger(__name__)
 
 Frames = Sequence[tuple[Inbound, int]]  # each frame's link and rows
+_Events = tuple[torch.cuda.Event, torch.cuda.Event]  # before and after a batch
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
 
 
 class Executor(Protocol):
-    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
+    def launch(self, layer: int, frames: Frames, after: Sequence[int], timed: bool) -> None:
         """Starts a batch; with `after`, not before each frame's doorbell has reached its value there."""
 
     def done(self) -> bool: ...
+
+    def kernel_seconds(self) -> float | None:
+        """Of the oldest timed batch that has not been read. None, without waiting, if the device is not that far."""
 
 
 class HostExecutor:
     def __init__(self, shard: FfnShard) -> None:
         self._shard = shard
         self._frames: Frames = ()
+        self._timings: deque[float] = deque()
 
-    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
+    def launch(self, layer: int, frames: Frames, after: Sequence[int], timed: bool) -> None:
+        began = time.monotonic()
         if frames != self._frames:  # in steady decode they are the same for every layer and step
             self._frames = frames
             self._pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
@@ -53,9 +60,14 @@ class HostExecutor:
         for reply in self._replies:
             reply.copy_(out[start : start + len(reply)])
             start += len(reply)
+        if timed:
+            self._timings.append(time.monotonic() - began)
 
     def done(self) -> bool:
         return True
+
+    def kernel_seconds(self) -> float | None:
+        return self._timings.popleft()
 
 
 class DeviceExecutor:
@@ -67,7 +79,10 @@ class DeviceExecutor:
         self._kernels = kernels
         self._shard = shard
         self._row = row
-        self._stream = torch.cuda.current_stream().cuda_stream
+        self._torch_stream = torch.cuda.current_stream()
+        self._stream = self._torch_stream.cuda_stream
+        self._timings: deque[_Events] = deque()
+        self._spare_events: list[_Events] = []
         self._table = torch.zeros((4, MAX_FRAMES), dtype=torch.int64, device=shard.device)
         self._staged_table = torch.zeros((4, MAX_FRAMES), dtype=torch.int64, pin_memory=True)
         self._frames: Frames = ()
@@ -103,16 +118,22 @@ class DeviceExecutor:
         self._kernels.scatter(self._shard.parts(layer, routed), routed.experts, targets)
         self._kernels.answer(self._table, self._done)
 
-    def launch(self, layer: int, frames: Frames, after: Sequence[int] = ()) -> None:
+    def launch(self, layer: int, frames: Frames, after: Sequence[int], timed: bool) -> None:
         if frames != self._frames:  # in steady decode it is the same for every layer and step
             self._describe(frames)
         self._done_word[0] = 0
         for (link, _), bell in zip(frames, after, strict=False):
             cuda.wait_at_least(self._stream, link.mailbox.control_address + 8 * DOORBELL, bell)
+        if timed:  # behind the waits, so that it marks the kernels' start
+            events = self._spare_events.pop() if self._spare_events else _new_events()
+            events[0].record(self._torch_stream)
         if graph := self._graphs.get((layer, self._padded)):
             cuda.launch(graph, self._stream)
         else:
             self._run(layer, self._rows)
+        if timed:
+            events[1].record(self._torch_stream)
+            self._timings.append(events)
 
     def _describe(self, frames: Frames) -> None:
         self._frames = frames
@@ -127,3 +148,14 @@ class DeviceExecutor:
 
     def done(self) -> bool:
         return bool(self._done_word[0])
+
+    def kernel_seconds(self) -> float | None:
+        began, ended = self._timings[0]
+        if not ended.query():
+            return None
+        self._spare_events.append(self._timings.popleft())
+        return float(began.elapsed_time(ended)) / 1000
+
+
+def _new_events() -> _Events:
+    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -11,6 +11,7 @@ import grpc
 from afmesh.ffn.engine import FfnEngine
 from afmesh.ffn.executor import DeviceExecutor, Executor, HostExecutor
 from afmesh.models.ffn import FfnShard, shard_bytes
+from afmesh.runtime import telemetry
 from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
 from afmesh.runtime.monitor import add_monitor
@@ -20,18 +21,19 @@ from afmesh.transport.merging import MAX_ROWS
 from afmesh.transport.sidecar import Sidecar
 from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
 from afmesh.v1.ffn_pb2_grpc import FfnServicer, add_FfnServicer_to_server
+from afmesh.v1.monitor_pb2 import Measurements
 
 log = logging.getLogger(__name__)
 
 _MAX_CAPACITY = 65536
 _ADMISSION_SECONDS = 3.0  # for the registry's word on a newcomer to get here
 _IDLE_SECONDS = 1.0
+_SWEEP_SECONDS = 0.25
 
 
 class FfnService(FfnServicer):
-    def __init__(self, worker: Worker, shard: FfnShard, engine: FfnEngine, sidecar: Sidecar) -> None:
+    def __init__(self, worker: Worker, engine: FfnEngine, sidecar: Sidecar) -> None:
         self._worker = worker
-        self._shard = shard
         self._engine = engine
         self._sidecar = sidecar
 
@@ -70,14 +72,22 @@ class FfnService(FfnServicer):
         log.warning("dropped the link from %s: %s", request.sender, reason)
         await context.abort(grpc.StatusCode.ABORTED, reason)
 
-    async def measure(self) -> dict[str, float]:
+    def measure(self, history: bool) -> Measurements:
         engine = self._engine
-        return {
+        values = {
             "ffn_frames_total": engine.frames,
             "ffn_batches_total": engine.batches,
             "ffn_tokens_total": engine.tokens,
             "ffn_busy_seconds_total": engine.busy_seconds,
-        } | await asyncio.to_thread(self._shard.measure)
+            "ffn_queue_seconds_total": engine.ledger.queue_seconds,
+            "ffn_wire_seconds_total": engine.ledger.wire_seconds,
+        }
+        return Measurements(values=values, frames=engine.ledger.history() if history else None)
+
+    def sweep(self) -> None:
+        """Keeps ending the spans of senders that have fallen silent."""
+        self._worker.thread.post(self._engine.end_idle_spans)
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self.sweep)
 
     async def drain(self) -> None:
         """Senders move to a replica if there is one. If not, they are served for as long as they keep sending."""
@@ -92,6 +102,7 @@ class FfnService(FfnServicer):
 async def _start(worker: Worker) -> FfnService:
     spec, shard = worker.spec, worker.layout.shards[worker.mesh.me.shard]
     row = worker.row
+    await asyncio.to_thread(telemetry.start, "ffn", worker.mesh.me.id)
     worker.declare_memory(shard_bytes(spec, shard, worker.dtype), 2 * MAX_ROWS * row.top_k * row.reply_bytes)
     log.info("loading %s", shard)
     weights: FfnShard = await worker.load(lambda: FfnShard(spec, shard, worker.weights, worker.kernels))
@@ -99,11 +110,13 @@ async def _start(worker: Worker) -> FfnService:
         lambda: DeviceExecutor(weights, row, worker.graphs) if worker.on_gpu else HostExecutor(weights)
     )
     sidecar = await worker.open_sidecar()
-    engine = FfnEngine(executor, sidecar, shard.layers)
+    engine = FfnEngine(executor, sidecar, shard)
     worker.thread.drive(engine.turn)
-    service = FfnService(worker, weights, engine, sidecar)
+    service = FfnService(worker, engine, sidecar)
+    if telemetry.enabled():
+        service.sweep()
     add_FfnServicer_to_server(service, worker.server)
-    add_monitor(worker.server, service.measure)
+    add_monitor(worker.server, service.measure, weights)
     await worker.serve()
     return service
 

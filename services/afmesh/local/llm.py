@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -87,6 +88,7 @@ class LLM:
         for request, own in zip(requests, each, strict=True):
             request.sampling.CopyFrom(_sampling(own))
         window = max(_OPEN_CHOICES // max([1, *(own.n for own in each)]), 1)
+        metadata = (*self._metadata, *_trace_headers().items())
         calls: deque[Any] = deque()
         outputs: list[RequestOutput] = []
         columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
@@ -94,7 +96,7 @@ class LLM:
             with progress.Progress("Generating", *columns, console=Console(stderr=True), disable=not show) as bar:
                 for request in bar.track(requests):
                     for later in requests[len(outputs) + len(calls) : len(outputs) + window]:
-                        calls.append(self._stub.Generate(later, metadata=self._metadata))
+                        calls.append(self._stub.Generate(later, metadata=metadata))
                     outputs.append(_collect(request, calls[0]))
                     calls.popleft()
         except grpc.RpcError as error:
@@ -110,6 +112,16 @@ def _shut_down(channel: grpc.Channel, mesh: PrivateMesh, owner: int) -> None:
     if os.getpid() == owner:  # a forked copy owns nothing
         channel.close()
         mesh.stop()
+
+
+def _trace_headers() -> dict[str, str]:
+    """Lets requests continue the caller's trace, if the caller uses OpenTelemetry."""
+    headers: dict[str, str] = {}
+    if "opentelemetry.trace" in sys.modules:
+        from opentelemetry import propagate
+
+        propagate.inject(headers)
+    return headers
 
 
 def _json(value: Any) -> str:

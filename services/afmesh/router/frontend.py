@@ -15,6 +15,7 @@ from afmesh.router.chat import Chat, Markup
 from afmesh.router.generation import Generation, Job, supervise
 from afmesh.router.grammar_checks import GrammarChecks
 from afmesh.router.grammars import build_grammar
+from afmesh.router.observation import Observation, Observer
 from afmesh.router.params import SamplingParams, naming_the_parameter
 from afmesh.router.text import Tokenizer
 from afmesh.router.workers import Workers
@@ -45,6 +46,8 @@ class Frontend:
         self._config = config
         self._vocab_size = mesh.spec.vocab_size
         self._held_choices = 0
+        self.observer = Observer(self.model_name)
+        self.observer.metrics.choices.set_function(lambda: self._held_choices)
         self._eos = end_tokens(mesh.source, self._vocab_size, self.tokenizer.eos_token_id)
         self._defaults = _model_defaults(mesh.source)
         self._grammars = GrammarChecks(mesh.source, mesh.config.tokenizer, self._vocab_size)
@@ -102,10 +105,10 @@ class Frontend:
         return jobs
 
     @contextmanager
-    def generate(self, jobs: Sequence[Job], n: int | None) -> Iterator[Generation]:
+    def generate(self, jobs: Sequence[Job], n: int | None, observation: Observation) -> Iterator[Generation]:
         """Runs the jobs for as long as the block lasts."""
         self._check_room(len(jobs))
-        generation = Generation(jobs, n or 1, self.tokenizer, self.workers, self._config.recovery_timeout)
+        generation = Generation(jobs, n or 1, self.tokenizer, self.workers, self._config.recovery_timeout, observation)
         self.generations.add(generation)
         self._held_choices += len(jobs)
         try:
@@ -114,6 +117,7 @@ class Frontend:
             generation.close()
             self.generations.remove(generation)
             self._held_choices -= len(jobs)
+            generation.report()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
         """For counting, so the text need not fit the context."""

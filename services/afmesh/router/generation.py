@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from afmesh.router.chat import Markup
 from afmesh.router.deltas import Delta, FinishReason, unpack_scores
 from afmesh.router.detokenizer import Detokenizer, StopStrings
+from afmesh.router.observation import Observation
 from afmesh.router.replies import ReplyParser
 from afmesh.router.text import Tokenizer
 from afmesh.router.workers import Workers, WorkerStream, prefix_hashes
@@ -49,6 +50,8 @@ class Choice:
         self._prefixes = prefix_hashes(job.prompt)
         self._request_id = 0
         self._strikes = 0
+        self._metrics = generation.observation.metrics
+        self._token_at = 0.0
         markup = job.markup
         shown = {tokenizer.markers[marker] for marker in markup.markers if marker in tokenizer.markers}
         # A grammar's text stands alone, even after a prompt that ends inside a character.
@@ -74,6 +77,7 @@ class Choice:
                 sampler=job.sampler,
                 rules=job.rules,
                 score_prompt=job.scored and job.echo is not None and not self.tokens,
+                trace_context=self._generation.observation.context,
             )
             self.stream, self._request_id = stream, stream.submit(submit, self._prefixes, self)
 
@@ -91,8 +95,7 @@ class Choice:
         if not output.HasField("token"):
             delta.prompt_logprobs += unpack_scores(output.scores)
             return None
-        if not self.tokens:
-            self.cached_tokens = output.cached_tokens
+        self._count(output)
         self._strikes, self.stalled_since = 0, None
         if not self.job.max_tokens:
             self.finish_reason = delta.finish_reason = "length"
@@ -105,6 +108,20 @@ class Choice:
         if self.finish_reason:
             self.cancel()
         return self._generation.gained(self)
+
+    def _count(self, output: pb.Output) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if self.tokens:
+            metrics.between_tokens.observe(now - self._token_at)
+        else:
+            self.cached_tokens = output.cached_tokens
+            metrics.first_token.observe(now - self._generation.observation.arrived)
+            metrics.queue.observe(output.queue_seconds)
+            metrics.prompt_tokens.inc(len(self.job.prompt))
+            metrics.cached_tokens.inc(output.cached_tokens)
+        self._token_at = now
+        if self.job.max_tokens:
+            metrics.generation_tokens.inc()
 
     def _add_text(self, output: pb.Output) -> None:
         text = "" if output.end == pb.END_STOP else self._detokenizer.add(output.token)
@@ -124,6 +141,7 @@ class Choice:
     def on_lost(self, blame: bool) -> None:
         self.stream = None
         self._strikes += blame
+        self._metrics.failovers.inc()
         if self._strikes >= MAX_STRIKES:
             self._generation.fail(Unavailable(f"{MAX_STRIKES} attention workers in a row failed on this request"))
         else:
@@ -137,7 +155,11 @@ class Choice:
 class Generation:
     """Workers never wait for the reader. One that falls behind gets larger deltas, and holds only its own text."""
 
-    def __init__(self, jobs: Sequence[Job], n: int, tokenizer: Tokenizer, workers: Workers, patience: float) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], n: int, tokenizer: Tokenizer, workers: Workers, patience: float,
+        observation: Observation,
+    ) -> None:  # fmt: skip
+        self.observation = observation
         self.choices = [Choice(self, index, job, tokenizer) for index, job in enumerate(jobs)]
         self.prompt_tokens = sum(len(job.prompt) for job in jobs[::n])
         self.completion_tokens = 0  # as far as the reader has got
@@ -177,6 +199,20 @@ class Generation:
         self.closed = True
         for choice in self.choices:
             choice.cancel()
+
+    def report(self) -> None:
+        """Tells the observation how it went."""
+        observation, reasons = self.observation, [choice.finish_reason for choice in self.choices]
+        generated = sum(len(choice.tokens) for choice in self.choices)
+        observation.answered = all(reasons) and self.completion_tokens == generated
+        if self._error is not None and not observation.answered:
+            observation.error = type(self._error).__name__
+        observation.attributes |= {
+            "gen_ai.usage.input_tokens": self.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": self.cached_tokens,
+            "gen_ai.usage.output_tokens": generated,
+            "gen_ai.response.finish_reasons": [reason for reason in reasons if reason],
+        }
 
     def check(self, now: float) -> None:
         """Moves choices that cannot advance to a worker that can serve, and fails those that have waited too long."""

@@ -9,7 +9,9 @@ from grpc_reflection.v1alpha import reflection
 
 from afmesh.router.frontend import Frontend
 from afmesh.router.grpc_messages import read_request, write_response
+from afmesh.router.observation import Observation
 from afmesh.router.openai_requests import INLINE_BYTES, MAX_BODY_BYTES
+from afmesh.router.send_deadline import ClientStalled, send_in_time
 from afmesh.runtime import errors
 from afmesh.v1 import inference_pb2 as pb
 from afmesh.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
@@ -31,26 +33,34 @@ class InferenceService(InferenceServicer):
         self._frontend = frontend
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        frontend = self._frontend
+        observer = self._frontend.observer
         try:
-            if (size := request.ByteSize()) > MAX_BODY_BYTES:
-                raise errors.TooLarge(f"the request is over the limit of {MAX_BODY_BYTES} bytes")
-            parsed = read_request(request) if size < INLINE_BYTES else await asyncio.to_thread(read_request, request)
-            frontend.check_model(parsed.model)
-            jobs = await frontend.prepare(parsed.prompts(), parsed, None)
-            with frontend.generate(jobs, parsed.n) as generation:
-                unfinished = len(jobs)
-                async for delta in generation.deltas():
-                    response = write_response(delta)
-                    if delta.first and not delta.choice % (parsed.n or 1):
-                        response.prompt_token_ids.extend(jobs[delta.choice].prompt)
-                    if not (unfinished := unfinished - (delta.finish_reason is not None)):
-                        response.usage.prompt_tokens = generation.prompt_tokens
-                        response.usage.completion_tokens = generation.completion_tokens
-                        response.usage.cached_tokens = generation.cached_tokens
-                    await context.write(response)
+            with observer.observe(context.invocation_metadata() or (), request.HasField("messages")) as observation:
+                await self._generate(request, context, observation)
         except errors.RequestError as error:
             await context.abort(_STATUSES[type(error)], str(error)[:_MAX_DETAIL])
+        except ClientStalled as error:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, str(error))
+
+    async def _generate(self, request: pb.GenerateRequest, context: Any, observation: Observation) -> None:
+        frontend = self._frontend
+        if (size := request.ByteSize()) > MAX_BODY_BYTES:
+            raise errors.TooLarge(f"the request is over the limit of {MAX_BODY_BYTES} bytes")
+        parsed = read_request(request) if size < INLINE_BYTES else await asyncio.to_thread(read_request, request)
+        observation.describe(parsed)
+        frontend.check_model(parsed.model)
+        jobs = await frontend.prepare(parsed.prompts(), parsed, None)
+        with frontend.generate(jobs, parsed.n, observation) as generation:
+            unfinished = len(jobs)
+            async for delta in generation.deltas():
+                response = write_response(delta)
+                if delta.first and not delta.choice % (parsed.n or 1):
+                    response.prompt_token_ids.extend(jobs[delta.choice].prompt)
+                if not (unfinished := unfinished - (delta.finish_reason is not None)):
+                    response.usage.prompt_tokens = generation.prompt_tokens
+                    response.usage.completion_tokens = generation.completion_tokens
+                    response.usage.cached_tokens = generation.cached_tokens
+                await send_in_time(context.write(response))
 
 
 async def serve_grpc(server: grpc.aio.Server, frontend: Frontend) -> None:

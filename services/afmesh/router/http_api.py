@@ -6,16 +6,14 @@ import time
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from afmesh.router import metrics
+from afmesh.router import metrics, ui
 from afmesh.router.frontend import Frontend
-from afmesh.router.gateway_metrics import gateway_metrics
-from afmesh.router.generation import Job
 from afmesh.router.openai_requests import (
     INLINE_BYTES,
     MAX_BODY_BYTES,
@@ -28,10 +26,10 @@ from afmesh.router.openai_requests import (
 )
 from afmesh.router.openai_responses import Responder, error_body
 from afmesh.router.openapi import describe_bodies
+from afmesh.router.status import Status, describe
 from afmesh.runtime import rpc
 from afmesh.runtime.errors import InvalidRequest, RequestError, TooLarge, Unauthorized
 from afmesh.runtime.lifecycle import first_of
-from afmesh.v1.registry_pb2 import Member
 
 B = TypeVar("B", bound=Body)
 
@@ -51,11 +49,11 @@ def _error_response(error: RequestError) -> Response:
 class _GenerationResponse(Response):
     """Generates while it is being sent, and stops as soon as the client hangs up, even before the first token."""
 
-    def __init__(self, frontend: Frontend, request: OpenAiRequest, jobs: list[Job]) -> None:
+    def __init__(self, frontend: Frontend, request: Request, kind: type[OpenAiRequest]) -> None:
         self.background = None
         self._frontend = frontend
         self._request = request
-        self._jobs = jobs
+        self._kind = kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -71,10 +69,15 @@ class _GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": b"data: %b\n\n" % to_json(event), "more_body": True})
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
+        frontend, kind = self._frontend, self._kind
         try:
-            with self._frontend.generate(self._jobs, self._request.n) as generation:
-                responder = Responder(self._request, generation, self._frontend.model_name, self._frontend.tokenizer)
-                await first_of((stream if self._request.stream else whole)(responder), hang_up())
+            with frontend.observer.observe(self._request.headers.items(), kind is ChatRequest) as observation:
+                parsed = await _parse(frontend, self._request, kind)
+                observation.describe(parsed)
+                jobs = await frontend.prepare(parsed.prompts(), parsed, kind.default_max_tokens)
+                with frontend.generate(jobs, parsed.n, observation) as generation:
+                    responder = Responder(parsed, generation, frontend.model_name, frontend.tokenizer)
+                    await first_of((stream if parsed.stream else whole)(responder), hang_up())
         except RequestError as error:
             await _error_response(error)(scope, receive, send)
 
@@ -94,17 +97,17 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _describe(member: Member) -> dict[str, Any]:
-    shown: dict[str, Any] = {name: getattr(member, name) for name in ("id", "role", "state", "host", "pid", "address")}
-    if member.role in ("attention", "ffn"):
-        shown["device"] = member.gpu or "cpu"
-        shown |= {"shard": member.shard} if member.role == "ffn" else {"microbatches": member.microbatches}
-    return shown
+async def _parse(frontend: Frontend, request: Request, kind: type[B]) -> B:
+    body = await _read_body(request)
+    parsed = kind.parse(body) if len(body) < INLINE_BYTES else await asyncio.to_thread(kind.parse, body)
+    frontend.check_model(parsed.model)
+    return parsed
 
 
 def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
     app = FastAPI(title="afmesh", version=importlib.metadata.version("afmesh"), redoc_url=None)
-    started = int(time.time())
+    started, status = int(time.time()), Status(frontend)
+    html, page_headers = ui.page()
 
     async def authorize(request: Request) -> None:
         header = request.headers.get("authorization", "").encode("latin-1")
@@ -113,29 +116,17 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
 
     guarded = APIRouter(dependencies=[Depends(authorize)])
 
-    async def parse(request: Request, kind: type[B]) -> B:
-        body = await _read_body(request)
-        parsed = kind.parse(body) if len(body) < INLINE_BYTES else await asyncio.to_thread(kind.parse, body)
-        frontend.check_model(parsed.model)
-        return parsed
-
-    async def generate(request: Request, kind: type[OpenAiRequest]) -> Response:
-        parsed = await parse(request, kind)
-        return _GenerationResponse(
-            frontend, parsed, await frontend.prepare(parsed.prompts(), parsed, kind.default_max_tokens)
-        )
-
     @guarded.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatRequest)
+        return _GenerationResponse(frontend, request, ChatRequest)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, CompletionRequest)
+        return _GenerationResponse(frontend, request, CompletionRequest)
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        parsed = await parse(request, TokenizeRequest)
+        parsed = await _parse(frontend, request, TokenizeRequest)
         tokens = await frontend.tokenize(parsed.input(), parsed.add_special_tokens)
         return JSONResponse(
             {"count": len(tokens), "max_model_len": frontend.workers.max_model_len or None, "tokens": tokens}
@@ -143,7 +134,8 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
 
     @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return JSONResponse({"prompt": await frontend.detokenize((await parse(request, DetokenizeRequest)).tokens)})
+        parsed = await _parse(frontend, request, DetokenizeRequest)
+        return JSONResponse({"prompt": await frontend.detokenize(parsed.tokens)})
 
     def model_card() -> dict[str, Any]:
         return {
@@ -166,12 +158,20 @@ def make_app(frontend: Frontend, api_key: str | None) -> FastAPI:
 
     @guarded.get("/mesh")
     async def mesh() -> dict[str, Any]:
-        return {"members": [_describe(member) for member in frontend.mesh.view.members]}
+        return {"members": [describe(member) for member in frontend.mesh.view.members]}
 
     @guarded.get("/metrics")
     async def scrape() -> Response:
-        own = await metrics.scrape(frontend)
-        return Response(own + gateway_metrics(own, frontend.model_name), media_type=metrics.CONTENT_TYPE)
+        return Response(await metrics.scrape(frontend), media_type=metrics.CONTENT_TYPE)
+
+    @guarded.get("/ui/state", include_in_schema=False)
+    async def state() -> Response:
+        return Response(to_json(await status.report()), 200, {"Cache-Control": "no-store"}, "application/json")
+
+    # A browser cannot send the key for a page. This one knows nothing of the mesh until it has been given the key.
+    @app.get("/ui", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(html, headers=page_headers)
 
     @app.get("/health")
     async def health() -> Response:

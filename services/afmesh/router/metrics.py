@@ -1,30 +1,25 @@
 """The whole mesh's metrics, gathered from the workers when Prometheus asks."""
 
-import asyncio
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-import grpc
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from afmesh.kernels.sizes import PAGE
 from afmesh.router.frontend import Frontend
-from afmesh.runtime import rpc
-from afmesh.runtime.config import AccessConfig
-from afmesh.v1.monitor_pb2 import MeasureRequest
-from afmesh.v1.monitor_pb2_grpc import MonitorStub
-from afmesh.v1.registry_pb2 import Member
+from afmesh.router.survey import Survey, survey
 
-CONTENT_TYPE = CONTENT_TYPE_LATEST
-_ANSWER_SECONDS = 2.0
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 
 _HELP = {
-    "worker_up": "Whether the worker answered this scrape.",
     "attention_steps_total": "Microbatches that went through all layers.",
     "attention_graph_steps_total": "Those of them that were a CUDA graph's replay.",
     "attention_retried_steps_total": "Microbatches that were discarded because a link failed.",
     "attention_tokens_total": "Tokens in the completed microbatches, prefill and decode.",
-    "attention_busy_seconds_total": "Time spent computing on a CPU, or launching work on a GPU.",
+    "attention_busy_seconds_total": "Time that the device spent computing, and not waiting for an FFN worker.",
+    "attention_step_seconds_total": "Time from the start to the end of the completed microbatches.",
     "attention_preemptions_total": "Requests that gave up their KV pages to older ones.",
     "attention_requests_running": "Requests that hold KV pages.",
     "attention_requests_waiting": "Requests in the queue.",
@@ -35,37 +30,57 @@ _HELP = {
     "ffn_batches_total": "Batches run. A batch is one layer on one worker.",
     "ffn_tokens_total": "Rows in those batches.",
     "ffn_busy_seconds_total": "Time from a batch's start to its end.",
-    "ffn_expert_tokens_total": "Pairs of a token and an expert that were computed.",
+    "ffn_queue_seconds_total": "Time from a frame's arrival to the start of its batch.",
+    "ffn_wire_seconds_total": "Time that frames and their replies spent on their way.",
     "ffn_experts_touched_total": "Experts whose weights were read, summed over batches.",
 }
 
 
+def _family(name: str, text: str, labels: Sequence[str], rows: Iterable[tuple[Sequence[str], float]]) -> Metric:
+    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
 class _Snapshot(Collector):
-    def __init__(self, values: dict[str, dict[str, float]]) -> None:
-        self._values = values
+    def __init__(self, frontend: Frontend, found: Survey) -> None:
+        self._frontend = frontend
+        self._up = [([worker], answer is not None) for worker, answer in found.items()]
+        self._answers = {worker: answer for worker, answer in found.items() if answer is not None}
 
     def collect(self) -> Iterable[Metric]:
+        frontend, answers = self._frontend, self._answers.items()
+        members = Counter((member.role, member.state) for member in frontend.mesh.view.members)
+        yield _family("afmesh_members", "Members of the mesh.", ["role", "state"], members.items())
+        yield _family("afmesh_worker_up", "Whether the worker answered this scrape.", ["worker"], self._up)
         for name, text in _HELP.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"afmesh_{name}", text, labels=["worker"])
-            for worker, values in self._values.items():
-                if name in values:
-                    family.add_metric([worker], values[name])
-            yield family
+            rows = (([worker], own.values[name]) for worker, own in answers if name in own.values)
+            yield _family(f"afmesh_{name}", text, ["worker"], rows)
+        yield _family(
+            "afmesh_ffn_expert_tokens_total",
+            "Tokens that the expert of this number got, over all layers.",
+            ["worker", "expert"],
+            (([worker, str(id)], n) for worker, own in answers for id, n in sorted(own.expert_tokens.items())),
+        )
+        yield from frontend.observer.metrics.registry.collect()
+        yield from self._for_gateways()
 
-
-async def _measure(member: Member, access: AccessConfig) -> dict[str, float]:
-    try:
-        async with rpc.mesh_channel(member.address, access) as channel:
-            measure = MonitorStub(channel).Measure
-            answer = await measure(MeasureRequest(), metadata=rpc.mesh_metadata(access), timeout=_ANSWER_SECONDS)
-    except grpc.aio.AioRpcError:
-        return {"worker_up": 0}
-    return {"worker_up": 1, **answer.values}
+    def _for_gateways(self) -> Iterable[Metric]:
+        """The gauges by which Kubernetes inference gateways choose a server, under the names that they expect."""
+        waiting, running, used, pages = (
+            int(sum(own.values.get(f"attention_{name}", 0) for own in self._answers.values()))
+            for name in ("requests_waiting", "requests_running", "kv_pages_used", "kv_pages")
+        )
+        for name, text, value in (
+            ("num_requests_waiting", "Requests in the queues.", waiting),
+            ("num_requests_running", "Requests that hold KV pages.", running),
+            ("kv_cache_usage_perc", "Share of the KV pages in use, from 0 to 1.", used / max(pages, 1)),
+        ):
+            yield _family(f"vllm:{name}", text, ["model_name"], [([self._frontend.model_name], value)])
+        sizes = [str(PAGE), str(pages)]
+        yield _family("vllm:cache_config_info", "The KV pools.", ["block_size", "num_gpu_blocks"], [(sizes, 1)])
 
 
 async def scrape(frontend: Frontend) -> bytes:
-    mesh = frontend.mesh
-    workers = [member for role in ("attention", "ffn") for member in mesh.members(role, "ready", "draining")]
-    values = await asyncio.gather(*(_measure(member, mesh.access) for member in workers))
-    return generate_latest(_Snapshot({member.id: own for member, own in zip(workers, values, strict=True)}))
+    return generate_latest(_Snapshot(frontend, await survey(frontend.mesh)))

@@ -67,6 +67,7 @@ class Responder:
             "created": int(time.time()),
             "model": model,
         }
+        generation.observation.attributes["gen_ai.response.id"] = str(self._head["id"])
 
     def _usage(self) -> Json:
         generation = self._generation

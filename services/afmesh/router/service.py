@@ -13,6 +13,7 @@ from afmesh.membership.client import Membership
 from afmesh.router.frontend import Frontend
 from afmesh.router.grpc_api import serve_grpc
 from afmesh.router.http_api import make_app
+from afmesh.router.send_deadline import DeadlineProtocol
 from afmesh.runtime import network, rpc
 from afmesh.runtime.config import AccessConfig, FrontConfig
 from afmesh.runtime.errors import Unavailable
@@ -44,9 +45,10 @@ async def run(
     frontend = await unless_stopped(stop, asyncio.to_thread(Frontend, mesh, config))
     mesh.announce(state="ready")
     await unless_stopped(stop, mesh.join("router", address))
+    await unless_stopped(stop, asyncio.to_thread(frontend.observer.start_tracing, mesh.me.id))
     settings = uvicorn.Config(
         make_app(frontend, config.api_key), log_config=None, access_log=False, lifespan="off", ws="none",
-        ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile,
+        http=DeadlineProtocol, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile,
         timeout_keep_alive=120,  # longer than clients keep an idle connection, so that they close it first
     )  # fmt: skip
     http = _HttpServer(settings)

@@ -1,0 +1,110 @@
+"""What the router notes of each request: its span, and its part in the latency histograms and the token counts."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+
+from afmesh.router.params import SamplingParams
+from afmesh.runtime import telemetry
+
+Headers = Iterable[tuple[str, str | bytes]]
+
+_LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_PARAMETERS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+
+
+class RequestMetrics:
+    """Of this router's own requests."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+
+        def histogram(name: str, text: str, buckets: Sequence[float] = _LONG) -> Histogram:
+            return Histogram(f"afmesh_{name}_seconds", text, buckets=buckets, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"afmesh_{name}", text, labels, registry=registry)
+
+        self.duration = histogram("request_duration", "From arrival to the end, of requests that succeeded.")
+        self.queue = histogram("request_queue", "A choice's wait for its first step in an attention worker.")
+        self.first_token = histogram("time_to_first_token", "From a request's arrival to each choice's first token.")
+        self.between_tokens = histogram("inter_token_latency", "Between two tokens of a choice.", _SHORT)
+        self.requests = counter("requests", "Requests that have ended.", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the choices that got their first token.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that came from the prefix cache.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.failovers = counter("router_failovers", "Choices whose attention worker was lost.")
+        self.choices = Gauge("afmesh_router_choices", "Choices that the router holds.", registry=registry)
+        for outcome in ("ok", "cancelled", "error"):
+            self.requests.labels(outcome)
+
+
+class Observation:
+    """One request. No text goes into it, and so neither does an error's message, which may quote some."""
+
+    def __init__(self, metrics: RequestMetrics, chat: bool) -> None:
+        self.metrics = metrics
+        self.arrived = time.monotonic()
+        self.context: telemetry.Context = b""
+        self.operation = "chat" if chat else "text_completion"
+        self.attributes: telemetry.Attributes = {}
+        self.error = ""
+        self.answered = False
+
+    def describe(self, params: SamplingParams) -> None:
+        given = {name: getattr(params, name) for name in _PARAMETERS} | {"choice.count": params.n}
+        self.attributes |= {
+            f"gen_ai.request.{name}": value
+            for name, value in given.items()
+            if value is not None and value < 1 << 63  # OTLP's integers are signed
+        }
+
+
+class Observer:
+    def __init__(self, model: str) -> None:
+        self.metrics = RequestMetrics()
+        self._model = model
+        self._join: Callable[[Headers], tuple[telemetry.Context, telemetry.Context]] | None = None
+
+    def start_tracing(self, member: str) -> None:
+        telemetry.start("router", member)
+        if telemetry.enabled():
+            from afmesh.router import trace_context
+
+            self._join = trace_context.join
+
+    @contextmanager
+    def observe(self, headers: Headers, chat: bool) -> Iterator[Observation]:
+        """The request lasts as long as the block."""
+        observation, parent = Observation(self.metrics, chat), b""
+        if self._join is not None:
+            observation.context, parent = self._join(headers)
+        try:
+            yield observation
+        except Exception as error:
+            observation.error = type(error).__name__
+            raise
+        finally:
+            self._end(observation, parent)
+
+    def _end(self, observation: Observation, parent: telemetry.Context) -> None:
+        now, operation = time.monotonic(), observation.operation
+        outcome = "error" if observation.error else "ok" if observation.answered else "cancelled"
+        self.metrics.requests.labels(outcome).inc()
+        if outcome == "ok":
+            self.metrics.duration.observe(now - observation.arrived)
+        if observation.context:
+            attributes = observation.attributes | {
+                "gen_ai.operation.name": operation,
+                "gen_ai.provider.name": "afmesh",
+                "gen_ai.request.model": self._model,
+                "gen_ai.response.model": self._model,
+                "afmesh.outcome": outcome,
+            }
+            attributes |= {"error.type": observation.error} if observation.error else {}
+            name = f"{operation} {self._model}"
+            telemetry.emit(name, observation.context, parent, observation.arrived, now, attributes, server=True)

@@ -1,0 +1,106 @@
+"""The state of the whole mesh, for `afmesh status` and /ui."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from afmesh.membership.layout import Layout
+from afmesh.router.frontend import Frontend
+from afmesh.router.load import load_between
+from afmesh.router.survey import Survey, survey
+from afmesh.router.timeline import timeline
+from afmesh.router.verdict import judge
+from afmesh.v1.registry_pb2 import Member
+
+Json = dict[str, Any]
+
+_WINDOW_SECONDS = 1.0
+_ROLES = ("registry", "router", "attention", "ffn")
+
+
+def describe(member: Member) -> Json:
+    shown: Json = {name: getattr(member, name) for name in ("id", "role", "state", "host", "pid", "address")}
+    if member.role in ("attention", "ffn"):
+        shown["device"] = member.gpu or "cpu"
+        shown |= {"shard": member.shard} if member.role == "ffn" else {"microbatches": member.microbatches}
+    return shown
+
+
+class Status:
+    """Measures only while somebody asks, and once for all who ask at the same time."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._mesh = mesh = frontend.mesh
+        self._shards = () if mesh.config.colocated else Layout.of_mesh(mesh.spec, mesh.config).shards
+        self._latest: Survey = {}
+        self._latest_at = -2 * _WINDOW_SECONDS
+        self._measuring: asyncio.Future[Json] | None = None
+
+    async def report(self) -> Json:
+        """Returns at the end of the current window."""
+        if self._measuring is None or self._measuring.done():
+            self._measuring = asyncio.ensure_future(self._measure())
+        return await asyncio.shield(self._measuring)
+
+    async def _measure(self) -> Json:
+        if time.monotonic() - self._latest_at > _WINDOW_SECONDS:
+            self._latest, self._latest_at = await survey(self._mesh), time.monotonic()
+        await asyncio.sleep(self._latest_at + _WINDOW_SECONDS - time.monotonic())
+        before, after = self._latest, await survey(self._mesh, history=True)
+        self._latest, self._latest_at = after, time.monotonic()
+        recent = await asyncio.to_thread(timeline, after, self._mesh.config.colocated)
+        return self._summarize(before, after) | {"timeline": recent}
+
+    def _summarize(self, before: Survey, after: Survey) -> Json:
+        mesh = self._mesh
+        members = [member for role in _ROLES for member in mesh.members(role)]
+        loads = {
+            member.id: load_between(member.role, old, new)
+            for member in members
+            if (old := before.get(member.id)) and (new := after.get(member.id))
+        }
+        held = {member.id: member.shard for member in mesh.members("ffn")}
+        answers = {worker: answer for worker, answer in after.items() if answer is not None}
+        experts = Counter[int]()
+        for answer in answers.values():
+            experts.update(dict(answer.expert_tokens))
+        slices = mesh.config.ffn_tp  # each of which counts the token
+        return {
+            "model": self._frontend.model_name,
+            "verdict": asdict(judge(self._frontend.problem(), loads, held, mesh.config.colocated)),
+            "missing": self._missing(after),
+            "members": [describe(m) | {"load": asdict(loads[m.id]) if m.id in loads else None} for m in members],
+            "shards": [
+                {
+                    "shard": shard.index,
+                    "holds": str(shard).partition(" (")[2].removesuffix(")"),
+                    "workers": [worker for worker, index in held.items() if index == shard.index],
+                }
+                for shard in self._shards
+            ],
+            "links": [
+                {"attention": worker, "microbatch": link.microbatch, "ffn": link.peer, "transport": link.transport}
+                for worker, answer in answers.items()
+                for link in answer.links
+            ],
+            "expert_tokens": [experts[expert] // slices for expert in range(mesh.spec.experts)],
+        }
+
+    def _missing(self, found: Survey) -> list[str]:
+        """Against the layout that the registry was started with."""
+        mesh, missing = self._mesh, []
+        if (ready := len(mesh.members("attention", "ready"))) < mesh.config.attention:
+            missing.append(f"attention workers: {ready} of {mesh.config.attention} ready")
+        for shard in self._shards:
+            ready = sum(member.shard == shard.index for member in mesh.members("ffn", "ready"))
+            if ready < mesh.config.ffn_replicas:
+                missing.append(f"FFN workers for {shard}: {ready} of {mesh.config.ffn_replicas} ready")
+        for member in mesh.members("attention"):
+            if answer := found.get(member.id):
+                links = Counter(link.shard for link in answer.links)
+                unreached = [shard for shard in self._shards if links[shard.index] < member.microbatches]
+                missing += [f"a link from {member.id} to {shard}" for shard in unreached]
+        return missing + [f"an answer from {worker}" for worker, answer in found.items() if answer is None]
