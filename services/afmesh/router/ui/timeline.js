@@ -24,7 +24,7 @@ function partBlocks(step, colocated) {
     const what = layer >= 0 ? `${kind}, layer ${layer}` : step.parts.length > 1 ? "output head" : "all layers";
     const tip = `${step.lane[0]}, microbatch ${step.lane[1]}\nstep ${step.step}, ${step.tokens} tokens\n${what}`;
     const own = kind === "attention" || colocated;
-    const look = { attention: {}, ffn: { alpha: 0.5 }, queue: { thickness: 5 } }[kind];
+    const look = { attention: {}, ffn: { alpha: 0.6 }, queue: { thickness: 5 } }[kind];
     const colour = kind === "queue" ? themed("text") : colourOf(step.lane);
     return { ms, tip, own, layer, colours: [colour], ...look };
   });
@@ -36,7 +36,7 @@ function timelineRows({ timeline, members, shards }) {
   const working = { attention: [], ffn: [] };
   const addDevice = (member, blocks) => {
     const busy = union(blocks.map((block) => block.ms));
-    rows.push({ name: member.id, height: 24, gap: 9, blocks, busy, device: true });
+    rows.push({ name: member.id, height: 28, gap: 9, blocks, busy, device: true });
     working[member.role].push(...busy);
   };
   for (const member of members.filter(({ role }) => role === "attention")) {
@@ -49,13 +49,13 @@ function timelineRows({ timeline, members, shards }) {
         { ms, thickness: 1, colours: [themed("dim")], tip: `step ${step}, ${tokens} tokens` },
         { ms: [ms[0], ms[0]], colours: [themed("dim")], tip: `step ${step} begins` },
       ]);
-      rows.push({ name: `microbatch ${lane}`, height: 11, gap: 3, blocks: [...lines, ...own.flatMap(blocksOf)] });
+      rows.push({ name: `microbatch ${lane}`, height: 12, gap: 3, blocks: [...lines, ...own.flatMap(blocksOf)] });
     }
   }
   for (const member of members.filter(({ role }) => role === "ffn").sort((a, b) => a.shard - b.shard)) {
     const batches = timeline.batches.filter((batch) => batch.worker === member.id);
     addDevice(member, batches.map(({ ms, layer, frames }) => ({
-      ms, layer, alpha: 0.5, colours: frames.map(([lane]) => colourOf(lane)),
+      ms, layer, alpha: 0.6, colours: frames.map(([lane]) => colourOf(lane)),
       tip: `${member.id}, layer ${layer}\n${frames.length} frames, ${sum(frames.map(([, tokens]) => tokens))} tokens`,
     })));
   }
@@ -78,6 +78,16 @@ function drawAxis(pen, x, [from, to], height) {
     pen.fillStyle = themed("dim");
     pen.fillText(`${Number(time.toPrecision(6))} ms`, x(time) + 4, 9);
   }
+}
+
+function bubbleTile() {
+  const tile = new OffscreenCanvas(5, 5);
+  const pen = tile.getContext("2d");
+  pen.fillStyle = themed("page");
+  pen.fillRect(0, 0, 5, 5);
+  pen.fillStyle = themed("bubble");
+  for (let at = 0; at < 5; at++) pen.fillRect(at, 4 - at, 1, 1);
+  return tile;
 }
 
 function drawBlock(pen, block, left, right, top, row) {
@@ -118,6 +128,7 @@ function drawTimeline() {
   pen.scale(devicePixelRatio, devicePixelRatio);
   Object.assign(pen, { font: "11px system-ui, sans-serif", textBaseline: "middle" });
   drawAxis(pen, x, shown, height);
+  const hatching = pen.createPattern(bubbleTile(), "repeat");
   let top = AXIS - 6;
   for (const row of rows) {
     top += row.gap;
@@ -129,7 +140,7 @@ function drawTimeline() {
       pen.textAlign = "right";
       pen.fillText(`${row.device ? "busy " : ""}${percent(share)}`, GUTTER - 10, middle);
     }
-    pen.fillStyle = themed("bubble");
+    pen.fillStyle = hatching;
     if (row.device) pen.fillRect(GUTTER, top, width - GUTTER, row.height);
     for (const block of row.blocks.filter(({ ms }) => ms[1] > shown[0] && ms[0] < shown[1])) {
       drawBlock(pen, block, x(block.ms[0]), Math.min(x(block.ms[1]), width), top, row);
@@ -142,7 +153,7 @@ function showTimeline(state) {
   if (view.paused) return;
   // At first, as much as leaves each layer wide enough to be seen.
   const layers = Math.max(0, ...(state.timeline?.batches ?? []).map((batch) => batch.layer + 1));
-  if (layers && !view.state?.timeline) view.from = Math.max(0, 1 - 6 / layers);
+  if (layers && !view.state?.timeline) view.from = Math.max(0, 1 - 3 / layers);
   view.state = state;
   drawTimeline();
 }

@@ -20,10 +20,10 @@ function workerCard(member, detail, state) {
   if (member.role === "attention") meters.append(meter("KV", load.kv_used));
   const pairs =
     member.role === "attention"
-      ? [[whole(load.tokens_per_s), "tokens/s"], [brief(load.step_ms), "ms/step"],
+      ? [[whole(load.tokens_per_s), "tokens/s"], [brief(load.step_ms), "ms step"],
          [load.running, "running"], [load.waiting, "waiting"]]
-      : [[load.frames_per_batch.toFixed(1), "frames/batch"], [brief(load.batch_ms), "ms/batch"],
-         [brief(load.queue_ms), "queue"], [brief(load.wire_ms), "wire"]];
+      : [[load.frames_per_batch.toFixed(1), "frames/batch"], [brief(load.batch_ms), "ms batch"],
+         [brief(load.queue_ms), "ms queue"], [brief(load.wire_ms), "ms wire"]];
   card.append(meters, element("dl", "", ...figures(pairs)));
   return card;
 }

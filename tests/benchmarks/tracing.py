@@ -1,0 +1,104 @@
+"""What tracing every microbatch costs, with the collector up and with it down.
+
+python -m benchmarks.tracing [--streams N] [--gpu --tokenizer NAME] [flags of afmesh serve]
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+
+import psutil
+
+from benchmarks import gpu
+from benchmarks.cpu import GRANITE, TOKENIZER
+from benchmarks.load import bench, row
+from benchmarks.shapes import shape_folder
+from support.collector import collecting
+from support.mesh import free_port, serve, wait_until
+
+CPU_SECONDS = 150
+EXPORT_SECONDS = 1.3  # after which a mesh has sent all its spans
+
+
+def exporters_seconds(client):
+    services = [psutil.Process(member["pid"]) for member in client.members()]
+    return sum(sum(child.cpu_times()[:2]) for service in services for child in service.children())
+
+
+def check_complete(client, collector):
+    steps = client.metrics()["attention_steps_total"]
+    wait_until(lambda: len(collector.spans(name="microbatch")) == steps, f"the spans of all {steps:.0f} microbatches")
+    return steps
+
+
+def on_cpu(streams, flags):
+    """The meshes take turns, so that a noisy host affects all alike."""
+    with collecting() as collector, contextlib.ExitStack() as stack:
+        nowhere = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+        settings = {"off": {}, "collector up": collector.env, "collector down": nowhere}
+        meshes = {name: stack.enter_context(serve(GRANITE, *flags, env=env)) for name, env in settings.items()}
+        load = {"max_concurrency": streams, "input_len": 1, "output_len": max(32 // streams, 10)}
+        for mesh in meshes.values():
+            bench(mesh, **load)
+        before = {name: exporters_seconds(mesh) for name, mesh in meshes.items()}
+        rates, deadline, order = {name: [] for name in meshes}, time.monotonic() + CPU_SECONDS, list(meshes)
+        while time.monotonic() < deadline:
+            order = order[1:] + order[:1]
+            for name in order:
+                rates[name].append(bench(meshes[name], seed=len(rates[name]), **load)["output_tokens_per_s"])
+                time.sleep(EXPORT_SECONDS)
+        check_complete(meshes["collector up"], collector)
+        for name, own in rates.items():
+            ratios = [rate / off for rate, off in zip(own, rates["off"], strict=True)]
+            exporting = (exporters_seconds(meshes[name]) - before[name]) / (len(own) * load["output_len"])
+            row(
+                name,
+                f"{statistics.median(own):.1f}",
+                f"{statistics.fmean(ratios):.3f} ± {statistics.stdev(ratios) / len(own) ** 0.5:.3f}, {len(own)} rounds",
+                f"{exporting * 1000:.2f} ms",
+            )
+
+
+def on_gpu(streams, flags):
+    """One mesh at a time, as each fills the GPU."""
+
+    @contextlib.contextmanager
+    def mesh(env):
+        with serve(shape_folder(), "--load-format", "dummy", "--max-num-seqs", 64, *flags, device="cuda", env=env) as c:
+            bench(c, max_concurrency=8, input_len=700, output_len=8)
+            yield c
+
+    def measure(name, client):
+        steps, before = client.metrics()["attention_steps_total"], exporters_seconds(client)
+        rates[name] = rate = gpu.decode(client, streams)["tokens_per_s"]
+        exporting = (exporters_seconds(client) - before) / (client.metrics()["attention_steps_total"] - steps)
+        row(name, f"{rate:,.0f}", f"{rate / rates['off']:.3f}", f"{exporting * 1000:.2f} ms")
+
+    rates = {}
+    with mesh({}) as client:
+        measure("off", client)
+    with contextlib.ExitStack() as up:
+        collector = up.enter_context(collecting())
+        with mesh(collector.env) as client:
+            measure("collector up", client)
+            check_complete(client, collector)
+            up.close()
+            measure("collector down", client)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--gpu", action="store_true", help="Qwen3-30B-A3B's shape, in place of Granite on the CPU")
+    parser.add_argument("--streams", type=int, help="default: 64 on a GPU, 1 on the CPU")
+    parser.add_argument("--tokenizer", default=TOKENIZER)
+    arguments, flags = parser.parse_known_args()
+    print("| Tracing | Tokens/s | Against off | Exporters' CPU time for a step |\n|---|---|---|---|")
+    if arguments.gpu:
+        on_gpu(arguments.streams or 64, ["--tokenizer", arguments.tokenizer, "--no-enable-prefix-caching", *flags])
+    else:
+        on_cpu(arguments.streams or 1, flags)
+
+
+if __name__ == "__main__":
+    main()
