@@ -11,13 +11,13 @@ import time
 import psutil
 
 from benchmarks import gpu
-from benchmarks.cpu import GRANITE, TOKENIZER
 from benchmarks.load import bench, row
 from benchmarks.shapes import shape_folder
 from support.collector import collecting
 from support.mesh import free_port, serve, wait_until
 
-CPU_SECONDS = 150
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_SECONDS = 135
 EXPORT_SECONDS = 1.3  # after which a mesh has sent all its spans
 
 
@@ -37,8 +37,8 @@ def on_cpu(streams, flags):
     with collecting() as collector, contextlib.ExitStack() as stack:
         nowhere = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
         settings = {"off": {}, "collector up": collector.env, "collector down": nowhere}
-        meshes = {name: stack.enter_context(serve(GRANITE, *flags, env=env)) for name, env in settings.items()}
-        load = {"max_concurrency": streams, "input_len": 1, "output_len": max(32 // streams, 10)}
+        meshes = {name: stack.enter_context(serve(MODEL, *flags, env=env)) for name, env in settings.items()}
+        load = {"max_concurrency": streams, "input_len": 1, "output_len": max(64 // streams, 20)}
         for mesh in meshes.values():
             bench(mesh, **load)
         before = {name: exporters_seconds(mesh) for name, mesh in meshes.items()}
@@ -89,13 +89,13 @@ def on_gpu(streams, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--gpu", action="store_true", help="Qwen3-30B-A3B's shape, in place of Granite on the CPU")
+    parser.add_argument("--gpu", action="store_true", help="Qwen3-30B-A3B's shape, in place of SmolLM2 on the CPU")
     parser.add_argument("--streams", type=int, help="default: 64 on a GPU, 1 on the CPU")
-    parser.add_argument("--tokenizer", default=TOKENIZER)
+    parser.add_argument("--tokenizer", default=MODEL)
     arguments, flags = parser.parse_known_args()
     print("| Tracing | Tokens/s | Against off | Exporters' CPU time for a step |\n|---|---|---|---|")
     if arguments.gpu:
-        on_gpu(arguments.streams or 64, ["--tokenizer", arguments.tokenizer, "--no-enable-prefix-caching", *flags])
+        on_gpu(arguments.streams or 64, ["--tokenizer", arguments.tokenizer, *flags])
     else:
         on_cpu(arguments.streams or 1, flags)
 

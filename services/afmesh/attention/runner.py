@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -67,7 +66,9 @@ class Runner:
         self._tail = Tail(decoder, self._hidden, self._sampled, bool(self._sizes))
         self._step = 0
         self._route: AnyRoute | None = None
-        self._graphs: dict[int, list[int]] = {}
+        self._graphs: dict[tuple[int, int], int] = {}  # by size and variant
+        # A graph names its events, and a step's must last until they are read. So marks need a graph for each step.
+        self._variants = self.depth if trace_layers else 1
 
     def activate(self) -> None:
         """Call before any other method, and before resuming a launch: each lane has its own stream."""
@@ -83,7 +84,7 @@ class Runner:
         return self._sizes[index] if index < len(self._sizes) and plan[-1].size == 1 and self._tail.fits(plan) else 0
 
     def captured(self, size: int, route: AnyRoute) -> bool:
-        return route is self._route and size in self._graphs
+        return route is self._route and all((size, variant) in self._graphs for variant in range(self._variants))
 
     def launch(
         self, plan: Plan, route: AnyRoute, graph_size: int, caught_up: Callable[[], bool] = lambda: True,
@@ -112,9 +113,8 @@ class Runner:
             return
         eager = [Shape.of_decodes(size) for size in self._sizes or (1, self._sequences)]
         eager += [Shape(size, 1, 0, size) for size in (8, 64, 256, 512, 1024, self._tokens) if 1 < size <= self._tokens]
-        for shape, graph_size in [(shape, 0) for shape in eager] + [
-            (Shape.of_decodes(n), n) for n in self._sizes[::-1]
-        ]:
+        replayed = [(Shape.of_decodes(size), size) for size in self._sizes[::-1] for _ in range(self._variants)]
+        for shape, graph_size in [(shape, 0) for shape in eager] + replayed:
             yield from self._launch([], shape, route, graph_size)
             yield self.idle
         for size in self._sizes[::-1] or [self._sequences]:
@@ -138,15 +138,10 @@ class Runner:
         yield lambda: True  # a relay gets its turn between the two longest pieces of a launch
         if route is not self._route:
             self._route, self._graphs, self._pool = route, {}, GraphPool()
-        if graph_size not in self._graphs:
-            # A graph names its events, and a step's must last until they are read: so each stopwatch needs a graph.
-            self._graphs[graph_size] = [
-                self._pool.capture(partial(_exhaust, self._compute(shape, route, own, capturing=True)))
-                for own in (self._stopwatches if stopwatch.marks_layers else [stopwatch])
-            ]
-        graphs = self._graphs[graph_size]
+        if (key := (graph_size, self._step % self._variants)) not in self._graphs:
+            self._graphs[key] = self._pool.capture(lambda: _exhaust(self._compute(shape, route, stopwatch, True)))
         stopwatch.start()
-        cuda.launch(graphs[self._step % len(graphs)], self._stream.cuda_stream)
+        cuda.launch(self._graphs[key], self._stream.cuda_stream)
 
     def _compute(
         self, shape: Shape, route: AnyRoute, stopwatch: Stopwatch, capturing: bool, sample: bool = True
