@@ -198,6 +198,21 @@ def test_a_lost_shard_shows_everywhere(client, collector):
     assert [is_gone(process) for process in exporters] == [True]
 
 
+def test_a_trace_follows_its_request_to_another_worker(client, collector):
+    caller, [victim] = new_caller(), client.members("attention")
+    body = client.body([5], 1000, stream=True, seed=2**64 - 1)
+    with client.http.stream("POST", "/v1/completions", json=body, headers=caller.headers) as response:
+        collector.wait(1, trace=caller.trace, name="prefill")
+        os.kill(victim["pid"], signal.SIGKILL)
+        first, second = collector.wait(2, trace=caller.trace, name="prefill")
+        assert response.status_code == 200
+    [request] = collector.wait(1, parent=caller.id)
+    assert (first.member, first.parent, second.parent) == (victim["id"], request.id, request.id)
+    assert second.member == client.members("attention")[0]["id"]
+    assert request.attributes["afmesh.outcome"] == "cancelled"
+    assert client.metrics()["router_failovers_total"] == 1
+
+
 def test_a_colocated_mesh_whose_collector_comes_late(model):
     port = free_port()
     env = PROMPTLY | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_TIMEOUT": "0.2"}

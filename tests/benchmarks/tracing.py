@@ -17,8 +17,10 @@ from support.collector import collecting
 from support.mesh import free_port, serve, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CPU_SECONDS = 135
-EXPORT_SECONDS = 1.3  # after which a mesh has sent all its spans
+CPU_SECONDS = 115
+# Many short rounds even out a host's noise. Each must export its own spans, which makes batches smaller than usual.
+PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+EXPORT_SECONDS = 0.27
 
 
 def exporters_seconds(client):
@@ -37,8 +39,8 @@ def on_cpu(streams, flags):
     with collecting() as collector, contextlib.ExitStack() as stack:
         nowhere = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
         settings = {"off": {}, "collector up": collector.env, "collector down": nowhere}
-        meshes = {name: stack.enter_context(serve(MODEL, *flags, env=env)) for name, env in settings.items()}
-        load = {"max_concurrency": streams, "input_len": 1, "output_len": max(64 // streams, 20)}
+        meshes = {name: stack.enter_context(serve(MODEL, *flags, env=env | PROMPTLY)) for name, env in settings.items()}
+        load = {"max_concurrency": streams, "input_len": 1, "output_len": 12}
         for mesh in meshes.values():
             bench(mesh, **load)
         before = {name: exporters_seconds(mesh) for name, mesh in meshes.items()}

@@ -89,7 +89,7 @@ def main(config: StatusConfig, as_json: bool) -> int:
     """Returns 0 if the mesh can serve."""
     try:
         report = asyncio.run(_fetch(config))
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError) as error:
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
         print(_plain(f"error: no status from {config.url}: {str(error) or 'it did not answer'}"), file=sys.stderr)
         return 1
     verdict = report["verdict"]

@@ -60,7 +60,7 @@ class Observation:
         self.attributes |= {
             f"gen_ai.request.{name}": value
             for name, value in given.items()
-            if value is not None and value < 1 << 63  # OTLP's integers are signed
+            if value is not None and abs(value) < 1 << 63  # one that OTLP cannot hold would spoil a whole batch
         }
 
 
