@@ -12,7 +12,7 @@ import grpc
 from afmesh.membership.identity import identity_of
 from afmesh.models.source import ModelSource
 from afmesh.models.spec import ModelSpec
-from afmesh.runtime import network, rpc
+from afmesh.runtime import health, network, rpc
 from afmesh.runtime.config import AccessConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import Changes
@@ -93,6 +93,7 @@ class Membership:
         """Changes what the mesh knows of this member."""
         for name, value in fields.items():
             setattr(self.me, name, value)
+        health.report(self.me.state)
         self.changes.notify()
 
     async def refused(self) -> None:

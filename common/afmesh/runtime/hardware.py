@@ -63,11 +63,14 @@ def usable_gpus(device: Device) -> list[Gpu]:
     return [] if cpu_build else gpus
 
 
-def usable_cores() -> int:
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or "max"
-        return cores
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, and v1
+        try:
+            quota, period = (int(word) for name in files for word in (cgroup / name).read_text().split())
+        except (OSError, ValueError):  # not this version, or "max"
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores

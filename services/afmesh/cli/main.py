@@ -1,7 +1,9 @@
 """The `afmesh` command. Each subcommand imports its service late, so that only workers load torch."""
 
+import asyncio
 import importlib.metadata
 import os
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import typer
@@ -11,6 +13,7 @@ from afmesh.cli.chat_config import ChatConfig
 from afmesh.cli.options import option, with_settings
 from afmesh.cli.status_config import StatusConfig
 from afmesh.doctor.config import DoctorConfig
+from afmesh.runtime import health
 from afmesh.runtime.config import (
     DEFAULT_REGISTRY_PORT,
     AccessConfig,
@@ -30,6 +33,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", envvar="AFMESH_MODEL")]
 Registry = Annotated[str, option("registry", "HOST:PORT of the mesh's registry.")]
 OwnDevice = Annotated[Device, option("device", "auto takes a GPU if there is one.")]
+HealthAddress = Annotated[
+    str | None, option("health_address", "HOST:PORT at which GET /health is 200 while this process is ready.")
+]
 AsJson = Annotated[bool, option("json", "Print the report as JSON.")]
 _REGISTRY = f"127.0.0.1:{DEFAULT_REGISTRY_PORT}"
 
@@ -75,11 +81,12 @@ def registry(
     access: AccessConfig,
     host: Annotated[str, option("host", "Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("port", "Port to listen on.", min=0, max=65535)] = DEFAULT_REGISTRY_PORT,
+    health_address: HealthAddress = None,
 ) -> None:
     """Run the registry, which tells the other services what to serve."""
     from afmesh.registry import service
 
-    run_service("registry", lambda stop: service.run(stop, name, host, port, model, layout, access))
+    _run_member("registry", health_address, lambda stop: service.run(stop, name, host, port, model, layout, access))
 
 
 @app.command()
@@ -88,12 +95,13 @@ def router(
     front: FrontConfig,
     access: AccessConfig,
     registry: Registry = _REGISTRY,
+    health_address: HealthAddress = None,
     http_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a router: the HTTP and gRPC APIs."""
     from afmesh.router import service
 
-    run_service("router", lambda stop: service.run(stop, registry, front, access, http_fd))
+    _run_member("router", health_address, lambda stop: service.run(stop, registry, front, access, http_fd))
 
 
 @app.command()
@@ -104,22 +112,29 @@ def attention(
     access: AccessConfig,
     registry: Registry = _REGISTRY,
     device: OwnDevice = "auto",
+    health_address: HealthAddress = None,
 ) -> None:
     """Run an attention worker."""
     _prepare_for_torch()
     from afmesh.attention import worker as service
 
-    run_service("attention", lambda stop: service.run(stop, registry, device, engine, worker, access))
+    _run_member("attention", health_address, lambda stop: service.run(stop, registry, device, engine, worker, access))
 
 
 @app.command()
 @with_settings
-def ffn(worker: WorkerConfig, access: AccessConfig, registry: Registry = _REGISTRY, device: OwnDevice = "auto") -> None:
+def ffn(
+    worker: WorkerConfig,
+    access: AccessConfig,
+    registry: Registry = _REGISTRY,
+    device: OwnDevice = "auto",
+    health_address: HealthAddress = None,
+) -> None:
     """Run an FFN worker."""
     _prepare_for_torch()
     from afmesh.ffn import service
 
-    run_service("ffn", lambda stop: service.run(stop, registry, device, worker, access))
+    _run_member("ffn", health_address, lambda stop: service.run(stop, registry, device, worker, access))
 
 
 @app.command()
@@ -156,6 +171,15 @@ def doctor(config: DoctorConfig, access: AccessConfig, json: AsJson = False) -> 
     from afmesh.doctor import report
 
     raise typer.Exit(report.main(config, access, json))
+
+
+def _run_member(role: str, health_address: str | None, service: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    async def run(stop: asyncio.Event) -> None:
+        if health_address:
+            await health.listen(health_address)
+        await service(stop)
+
+    run_service(role, run)
 
 
 def _prepare_for_torch() -> None:

@@ -13,7 +13,7 @@ import grpc
 from afmesh.membership.client import RENEW_SECONDS
 from afmesh.models.source import ModelSource
 from afmesh.registry.roster import Refused, Roster, new_id
-from afmesh.runtime import network, rpc
+from afmesh.runtime import health, network, rpc
 from afmesh.runtime.config import AccessConfig, LayoutConfig, ModelConfig
 from afmesh.runtime.lifecycle import Changes, first_of
 from afmesh.v1.registry_pb2 import DescribeRequest, JoinRequest, Member, MeshConfig
@@ -115,5 +115,6 @@ async def run(
     )
     add_RegistryServicer_to_server(RegistryService(Roster(config, spec, me)), server)
     await server.start()
+    health.report(me.state)
     log.info("listening on %s for a mesh that serves %s", me.address, name)
     await stop.wait()
