@@ -39,17 +39,19 @@ def choose_devices(asked: str | None, host: str, gpu_pci: str, nics: dict[str, l
     interface = next((name for name, addresses in nics.items() if host in addresses), None)
     if interface is None:
         raise StartupError(f"no interface has the address {host}; pass --net-device, one of {', '.join(nics)}")
-    if not ports:
-        return interface
+    return f"{nearest_port(gpu_pci, ports, sysfs)},{interface}" if ports else interface
+
+
+def nearest_port(gpu_pci: str, ports: dict[str, Path], sysfs: Path) -> str:
     gpu = (sysfs / "bus/pci/devices" / gpu_pci).resolve()
 
     def nearness(port: str) -> tuple[int, bool]:
         shared_bridges = len(Path(os.path.commonpath([gpu, ports[port]])).parts)
-        return shared_bridges, _numa_node(gpu) == _numa_node(ports[port])
+        return shared_bridges, numa_node(gpu) == numa_node(ports[port])
 
-    return f"{max(ports, key=nearness)},{interface}"
+    return max(ports, key=nearness)
 
 
-def _numa_node(device: Path) -> str:
+def numa_node(device: Path) -> str:
     node = device / "numa_node"
     return node.read_text() if node.exists() else ""

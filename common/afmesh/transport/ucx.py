@@ -33,6 +33,16 @@ def buffer(memory: object) -> Buffer:
     return Array(memory)
 
 
+def version() -> str:
+    return ".".join(map(str, libucxx.get_ucx_version()))
+
+
+def resources() -> list[str]:
+    """Each transport that UCX has here, with its device, as in "tcp/eth0". Nothing listens meanwhile."""
+    info = libucxx.UCXContext({}, (libucxx.Feature.TAG,)).info
+    return re.findall(r"^#\s+resource .* (\S+/\S+)\s*$", info, re.MULTILINE)
+
+
 class Endpoint:
     """One link's connection. Messages are matched by kind: see `frames`."""
 

@@ -1,0 +1,75 @@
+"""Measures round trips between two processes of this host, on each path that its frames could take."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from afmesh.doctor.apart import Failed, run_apart
+from afmesh.doctor.echo import bounce
+from afmesh.doctor.findings import Finding
+from afmesh.runtime.hardware import Gpu
+from afmesh.transport import devices
+
+_HOST_SECONDS = 30
+_GPU_SECONDS = 120  # torch can take a minute to load from a cold disk
+
+
+@dataclass(frozen=True)
+class Trip:
+    name: str
+    fast_transports: tuple[str, ...]  # prefixes; without one of them, frames take a slower way than they could
+    mend: str
+    net_devices: str = "lo"
+    gpus: tuple[str, str] = ("", "")
+    excluded: str = ""  # transports that would win within one host, and do not reach another
+
+
+def plan_trips(gpus: Sequence[Gpu], ports: dict[str, Path], sysfs: Path) -> Iterator[Trip]:
+    """`ports` are the RDMA ports that UCX can use. A trip through one turns around inside the card."""
+    yield Trip(
+        "Host memory", ("posix", "sysv", "xpmem"), "Unset UCX_TLS and other UCX_* variables, and check shared memory."
+    )
+    port = devices.nearest_port(gpus[0].pci if gpus else "", ports, sysfs) if ports else ""
+    rdma, over_rdma = ("rc", "dc", "ud", "srd"), f"{port},lo"
+    yield Trip("TCP", ("tcp",), "Bring the loopback interface up, and unset UCX_* variables.", excluded="sm")
+    if port:
+        mend = "Lift the memory-lock limit, and try the port with ibv_rc_pingpong."
+        yield Trip("RDMA", rdma, mend, over_rdma, excluded="sm")
+    if gpus:
+        mend = (
+            "It takes NVIDIA's driver 580 or later, a CUDA 13 build of torch, a UCX built with CUDA, "
+            "and GPUs that can reach each other (`nvidia-smi topo -p2p r`). MIG instances cannot be used."
+        )
+        yield Trip("CUDA memory", ("cuda_ipc",), mend, gpus=(gpus[0].uuid, gpus[1 % len(gpus)].uuid))
+    if gpus and port:
+        mend = "Lift the memory-lock limit, and load nvidia-peermem for GPUDirect RDMA."
+        yield Trip("CUDA memory over RDMA", rdma, mend, over_rdma, (gpus[0].uuid,) * 2, excluded="sm,cuda_ipc")
+
+
+def measure(trip: Trip) -> Finding:
+    variables = {"UCX_TLS": f"^{trip.excluded}"} if trip.excluded else {}
+    here, there = socket.socketpair()
+    with here, there:
+        fds = [here.fileno(), there.fileno()]
+        ends = [
+            partial(bounce, fd, fd == fds[0], trip.net_devices, gpu) for fd, gpu in zip(fds, trip.gpus, strict=True)
+        ]
+        try:
+            timing = run_apart(ends, _GPU_SECONDS if any(trip.gpus) else _HOST_SECONDS, variables, fds)[0]
+        except Failed as failure:
+            return judge_failure(trip, str(failure))
+    times = ", ".join(f"{seconds * 1e6:.0f} us for {size >> 10} KiB" for size, seconds in timing.seconds.items())
+    figures = {f"microseconds_{size >> 10}_kib": seconds * 1e6 for size, seconds in timing.seconds.items()}
+    found = f"{trip.name}: {times}, by {timing.transports}"
+    if any(name.startswith(trip.fast_transports) for name in timing.transports.split(", ")):
+        return Finding("Round trip", "ok", found, figures=figures)
+    return Finding("Round trip", "warning", f"{found}, not {' or '.join(trip.fast_transports)}", trip.mend, figures)
+
+
+def judge_failure(trip: Trip, cause: str) -> Finding:
+    if any(trip.gpus) and any(words in cause.lower().replace("_", " ") for words in ("out of memory", "is/are busy")):
+        mend = "Stop what runs on the GPU. In exclusive compute mode, two processes need MPS to share it."
+        return Finding("Round trip", "warning", f"{trip.name}: not measured, as the GPU is taken: {cause}", mend)
+    return Finding("Round trip", "fault", f"{trip.name}: {cause}", trip.mend)
