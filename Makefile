@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CLIENTS ?= $(VENV)/clients
+TOOLS ?= .tools
 READY := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) protos/afmesh/v1/*.proto
 
-.PHONY: serve test lint format stubs check-stubs check-install check-clients
+.PHONY: serve test lint format stubs check-stubs check-install check-clients check-compose check-helm
 
 serve: $(READY)
 	@exec $(BIN)/afmesh serve $(MODEL) $(ARGS)
@@ -40,6 +41,18 @@ check-install: $(READY)
 # Other projects' clients, in an environment of their own, because their requirements are not ours.
 check-clients: $(READY) $(CLIENTS)/.installed
 	CLIENTS_BIN=$(abspath $(CLIENTS))/bin $(BIN)/pytest tests/check_clients.py $(ARGS)
+
+# Needs a Docker engine. WITH_DOCKER is a command that wraps the test and brings one, perhaps without a network.
+check-compose: $(READY)
+	$(BIN)/python -c 'from huggingface_hub import snapshot_download as get; \
+	get("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")'
+	$(WITH_DOCKER) $(BIN)/pytest tests/check_compose.py $(ARGS)
+
+check-helm: $(READY) $(TOOLS)/bin/helm
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest tests/check_helm.py $(ARGS)
+
+$(TOOLS)/bin/helm $(TOOLS)/bin/prometheus:
+	micromamba create -q -y -p $(abspath $(TOOLS)) -c conda-forge kubernetes-helm=4 kubernetes-server etcd prometheus
 
 $(CLIENTS)/.installed: tests/clients.txt
 	$(PYTHON) -m venv $(CLIENTS)
