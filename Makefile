@@ -51,7 +51,8 @@ check-compose: $(READY)
 check-helm: $(READY) $(TOOLS)/bin/helm
 	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest tests/check_helm.py $(ARGS)
 
-$(TOOLS)/bin/helm $(TOOLS)/bin/prometheus:
+# Prometheus is for check-compose under an engine that can pull no image.
+$(TOOLS)/bin/helm:
 	micromamba create -q -y -p $(abspath $(TOOLS)) -c conda-forge kubernetes-helm=4 kubernetes-server etcd prometheus
 
 $(CLIENTS)/.installed: tests/clients.txt
