@@ -14,8 +14,10 @@ from afmesh.v1 import inference_pb2
 from afmesh.v1.ffn_pb2 import LinkRequest
 from afmesh.v1.ffn_pb2_grpc import FfnStub
 from afmesh.v1.inference_pb2_grpc import InferenceStub
-from afmesh.v1.registry_pb2 import DescribeRequest, MeasureRequest
-from afmesh.v1.registry_pb2_grpc import MonitorStub, RegistryStub
+from afmesh.v1.monitor_pb2 import MeasureRequest
+from afmesh.v1.monitor_pb2_grpc import MonitorStub
+from afmesh.v1.registry_pb2 import DescribeRequest
+from afmesh.v1.registry_pb2_grpc import RegistryStub
 from support.checkpoints import reference
 from support.mesh import Process, serve, wait_until
 

@@ -81,7 +81,7 @@ def ffn_stage(weights, attention):
 
         def run(executor=executor, frames=frames):
             for layer in range(LAYERS):
-                executor.launch(layer, frames)
+                executor.launch(layer, frames, (), timed=False)
 
         yield run, sum(rows for _, rows in frames)
 
