@@ -84,7 +84,7 @@ class Process:
 
 class Client:
     def __init__(self, url, api_key=None):
-        self.url = url
+        self.url, self.process = url, None
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=url, timeout=120, headers=headers, trust_env=False, verify=False)
 
@@ -117,7 +117,7 @@ class Client:
 
     def complete(self, prompt, count, **more):
         response = self.http.post("/v1/completions", json=self.body(prompt, count, **more))
-        assert response.status_code == 200, response.text
+        assert response.status_code == 200, response.text + (self.process.log[-4000:] if self.process else "")
         return response.json()
 
     def tokens(self, prompt, count, **more):

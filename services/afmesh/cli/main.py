@@ -194,6 +194,8 @@ def _prepare_for_torch() -> None:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions, and are logged in context
+    # Every child runs a new program. gRPC's handlers would stop its threads around the fork, and restart them in it.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     app(prog_name="afmesh")
 
 
