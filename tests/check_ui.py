@@ -61,13 +61,17 @@ def send(page, text):
 
 
 def tips(page):
-    """What hovering down the timeline tells."""
-    box, found = page.locator("#timeline").bounding_box(), set()
-    for x in range(300, 1200, 67):
-        for y in range(26, int(box["height"]), 11):
-            page.mouse.move(box["x"] + x, box["y"] + y)
-            found.add(page.evaluate("document.getElementById('tip').textContent"))
-    return "\n".join(found)
+    """What hovering over the timeline tells. A real pointer would take minutes to visit every thin block."""
+    return page.locator("#timeline").evaluate("""(canvas) => {
+        const [box, found] = [canvas.getBoundingClientRect(), new Set()];
+        for (let clientX = box.left; clientX < box.right; clientX += 3) {
+            for (let clientY = box.top; clientY < box.bottom; clientY += 11) {
+                canvas.dispatchEvent(new PointerEvent("pointermove", { clientX, clientY }));
+                found.add(document.getElementById("tip").textContent);
+            }
+        }
+        return [...found].join();
+    }""")
 
 
 def test_nothing_is_shown_without_the_key(page, client):
