@@ -14,8 +14,8 @@ from collections.abc import Sequence
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
@@ -23,7 +23,6 @@ from afmesh.runtime.lifecycle import configure_logging
 from afmesh.runtime.telemetry import FLUSH_SECONDS, TRACE_ID_BYTES, Attributes, Context
 
 _QUIET_SECONDS = 300.0
-_FAILING_SECONDS = 10.0  # the longest that an exporter pauses between two tries
 _DEFAULTS = {
     "OTEL_BSP_SCHEDULE_DELAY": "1000",
     "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "256",  # spans with hundreds of links must fit a collector's 4 MiB
@@ -47,14 +46,29 @@ class _GivenIds(IdGenerator):
 class _Complaints(logging.Filter):
     """The SDK logs every failed try and every dropped span. One line in a while says as much."""
 
-    latest = _shown = -_QUIET_SECONDS
+    failing = False  # whether it has complained since the last export that succeeded
+    _shown = -_QUIET_SECONDS
 
     def filter(self, record: logging.LogRecord) -> bool:
-        self.latest = time.monotonic()
-        if self.latest - self._shown < _QUIET_SECONDS:
+        self.failing, now = True, time.monotonic()
+        if now - self._shown < _QUIET_SECONDS:
             return False
-        self._shown, record.exc_info = self.latest, None
+        self._shown, record.exc_info = now, None
         return True
+
+
+class _Watched(SpanExporter):
+    def __init__(self, exporter: SpanExporter, complaints: _Complaints) -> None:
+        self._exporter = exporter
+        self._complaints = complaints
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = self._exporter.export(spans)
+        self._complaints.failing = result is not SpanExportResult.SUCCESS
+        return result
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
 
 
 def _span_context(context: Context) -> trace.SpanContext:
@@ -63,7 +77,7 @@ def _span_context(context: Context) -> trace.SpanContext:
 
 
 class _Pipeline:
-    def __init__(self, role: str, member: str, exporters: Sequence[str]) -> None:
+    def __init__(self, role: str, member: str, exporters: Sequence[str], complaints: _Complaints) -> None:
         version = importlib.metadata.version("afmesh")
         own = {
             "service.name": f"afmesh-{role}",
@@ -79,7 +93,7 @@ class _Pipeline:
         for name in exporters:
             if name not in installed.names:
                 raise ValueError(f"the exporter {name!r} is not installed; there are {sorted(installed.names)}")
-            self.provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
+            self.provider.add_span_processor(BatchSpanProcessor(_Watched(installed[name].load()(), complaints)))
         self._tracer = self.provider.get_tracer("afmesh", version)
 
     def add(
@@ -113,7 +127,7 @@ def main() -> None:
     os.dup2(2, 1)  # what the console exporter prints joins the log
     with answer:
         try:
-            pipeline = _Pipeline(role, member, exporters)
+            pipeline = _Pipeline(role, member, exporters, complaints)
         except Exception as error:
             print(error, file=answer)
             return
@@ -126,7 +140,7 @@ def main() -> None:
     flushing = threading.Thread(target=pipeline.provider.shutdown, daemon=True)
     flushing.start()
     deadline = time.monotonic() + FLUSH_SECONDS
-    while flushing.is_alive() and complaints.latest + _FAILING_SECONDS < time.monotonic() < deadline:
+    while flushing.is_alive() and not complaints.failing and time.monotonic() < deadline:
         flushing.join(0.01)
     os._exit(0)
 
