@@ -1,6 +1,5 @@
 """Spans, busy times and the timeline under CUDA graphs, where the attention worker's host sees no layer."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +10,6 @@ from support.mesh import serve, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
-DEVICE = "cuda"
 LAYERS, TOKENS = 3, 20
 FLAGS = ["--dtype", "float32", "--no-mps", "--kv-cache-memory-bytes", 32 << 20, "--max-num-seqs", 4]
 FLAGS += ["--max-num-batched-tokens", 64]
@@ -29,27 +27,12 @@ def collector():
         yield collector
 
 
-@pytest.fixture(scope="module")
-def meshes(model, collector):
-    """Started and stopped side by side, since that takes most of the time."""
-    env, stacks = collector.env | {"OTEL_BSP_SCHEDULE_DELAY": "50"}, {name: contextlib.ExitStack() for name in MESHES}
-
-    def start(name):
-        return stacks[name].enter_context(serve(model, *FLAGS, *MESHES[name], device=DEVICE, env=env))
-
-    with ThreadPoolExecutor(len(MESHES)) as pool:
-        starting = {name: pool.submit(start, name) for name in MESHES}
-        yield starting
-        list(pool.map(lambda name: starting[name].exception() or stacks[name].close(), MESHES))
-
-
-@pytest.fixture(params=MESHES)
-def client(request, meshes):
-    client = meshes[request.param].result()
-    client.kind, client.workers = request.param, int("colocated" not in request.param)
-    known = len(client.process.log)
-    yield client
-    print(client.process.log[known:])
+@pytest.fixture(scope="module", params=MESHES)
+def client(request, model, collector):
+    env = collector.env | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+    with serve(model, *FLAGS, *MESHES[request.param], device="cuda", env=env) as client:
+        client.kind, client.workers = request.param, int("colocated" not in request.param)
+        yield client
 
 
 def test_each_step_of_a_graph_has_its_own_spans(client, collector, model):

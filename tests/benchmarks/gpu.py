@@ -1,10 +1,11 @@
 """Serving figures on one GPU, through HTTP, for Qwen3-30B-A3B's shape in bfloat16 on dummy weights.
 
-python -m benchmarks.gpu [--tokenizer NAME] [split] [colocated] [ucx] [merging] [cpu-experts] [step3]
+python -m benchmarks.gpu [--tokenizer NAME] [split] [colocated] [ucx] [traced] [merging] [cpu-experts] [step3]
 """
 
 import argparse
 import asyncio
+import contextlib
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from afmesh.bench.load import run_load
 from afmesh.bench.report import summarize
 from benchmarks.load import bench, counters_during, row
 from benchmarks.shapes import EXPERT_BYTES, QWEN3_30B_A3B, SPEC, STEP3, decode_bytes, shape_folder
+from benchmarks.tracing import check_complete
+from support.collector import collecting
 from support.mesh import serve, wait_until
 
 CONTEXT = 1024
@@ -99,16 +102,18 @@ def cpu_experts(client):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "merging", "cpu-experts", "step3"])
+    parser.add_argument(
+        "parts", nargs="*", default=["split", "colocated", "ucx", "traced", "merging", "cpu-experts", "step3"]
+    )
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     # In a process of its own, so that this one holds no GPU memory.
     bandwidth = float(subprocess.check_output([sys.executable, "-m", "benchmarks.timing"]))
     print(f"Copy bandwidth: {bandwidth / 1e12:.2f} TB/s\n\n| Work | Measured | Notes |\n|---|---|---|")
 
-    def mesh(*flags, layers=SPEC.layers, config=QWEN3_30B_A3B):
+    def mesh(*flags, layers=SPEC.layers, config=QWEN3_30B_A3B, env=None):
         dummy = ("--load-format", "dummy", "--tokenizer", arguments.tokenizer)
-        return serve(shape_folder(layers, config), *dummy, *flags, device="cuda")
+        return serve(shape_folder(layers, config), *dummy, *flags, device="cuda", env=env)
 
     for part in arguments.parts:
         if part in ("split", "colocated", "ucx"):
@@ -116,6 +121,15 @@ def main():
                 standard(part, client, bandwidth)
                 if part == "split":
                     interference(client)
+        elif part == "traced":
+            with contextlib.ExitStack() as up:
+                collector = up.enter_context(collecting())
+                with mesh(env=collector.env) as client:
+                    bench(client, max_concurrency=8, input_len=700, output_len=8)
+                    decode_row("traced", client, 64, bandwidth)
+                    check_complete(client, collector)
+                    up.close()
+                    decode_row("traced, collector down", client, 64, bandwidth)
         elif part == "merging":
             for workers in (1, 4):
                 with mesh("--attention", workers, layers=24) as client:

@@ -1,6 +1,6 @@
-"""What tracing every microbatch costs, with the collector up and with it down.
+"""What tracing every microbatch costs on the CPU, with the collector up and with it down.
 
-python -m benchmarks.tracing [--streams N] [--gpu --tokenizer NAME] [flags of afmesh serve]
+python -m benchmarks.tracing [--streams N] [flags of afmesh serve]
 """
 
 import argparse
@@ -10,9 +10,7 @@ import time
 
 import psutil
 
-from benchmarks import gpu
 from benchmarks.load import bench, row
-from benchmarks.shapes import shape_folder
 from support.collector import collecting
 from support.mesh import free_port, serve, wait_until
 
@@ -34,7 +32,7 @@ def check_complete(client, collector):
     return steps
 
 
-def on_cpu(streams, flags):
+def compare(streams, flags):
     """The meshes take turns, so that a noisy host affects all alike."""
     with collecting() as collector, contextlib.ExitStack() as stack:
         nowhere = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
@@ -62,44 +60,12 @@ def on_cpu(streams, flags):
             )
 
 
-def on_gpu(streams, flags):
-    """One mesh at a time, as each fills the GPU."""
-
-    @contextlib.contextmanager
-    def mesh(env):
-        with serve(shape_folder(), "--load-format", "dummy", "--max-num-seqs", 64, *flags, device="cuda", env=env) as c:
-            bench(c, max_concurrency=8, input_len=700, output_len=8)
-            yield c
-
-    def measure(name, client):
-        steps, before = client.metrics()["attention_steps_total"], exporters_seconds(client)
-        rates[name] = rate = gpu.decode(client, streams)["tokens_per_s"]
-        exporting = (exporters_seconds(client) - before) / (client.metrics()["attention_steps_total"] - steps)
-        row(name, f"{rate:,.0f}", f"{rate / rates['off']:.3f}", f"{exporting * 1000:.2f} ms")
-
-    rates = {}
-    with mesh({}) as client:
-        measure("off", client)
-    with contextlib.ExitStack() as up:
-        collector = up.enter_context(collecting())
-        with mesh(collector.env) as client:
-            measure("collector up", client)
-            check_complete(client, collector)
-            up.close()
-            measure("collector down", client)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--gpu", action="store_true", help="Qwen3-30B-A3B's shape, in place of SmolLM2 on the CPU")
-    parser.add_argument("--streams", type=int, help="default: 64 on a GPU, 1 on the CPU")
-    parser.add_argument("--tokenizer", default=MODEL)
+    parser.add_argument("--streams", type=int, default=1)
     arguments, flags = parser.parse_known_args()
     print("| Tracing | Tokens/s | Against off | Exporters' CPU time for a step |\n|---|---|---|---|")
-    if arguments.gpu:
-        on_gpu(arguments.streams or 64, ["--tokenizer", arguments.tokenizer, *flags])
-    else:
-        on_cpu(arguments.streams or 1, flags)
+    compare(arguments.streams, flags)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,8 @@ class GrammarChecks:
                 return await self._ask(self._idle.pop() if self._idle else await self._start(), grammar)
         except TimeoutError:
             raise Overloaded(f"waited {_WAIT_SECONDS} s to compile a grammar; try again", code="queue_full") from None
+        except OSError as error:
+            raise Unavailable(f"cannot run the process that compiles grammars: {error}") from None
 
     async def _start(self) -> asyncio.subprocess.Process:
         process = await asyncio.create_subprocess_exec(
@@ -61,15 +63,13 @@ class GrammarChecks:
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its threads' buffers would count against the memory
         )  # fmt: skip
-        assert process.stdin is not None
-        process.stdin.write(self._setup + b"\n")
+        _tell(process, self._setup)
         return process
 
     async def _ask(self, process: asyncio.subprocess.Process, grammar: str) -> str:
-        assert process.stdin is not None
         assert process.stdout is not None
         try:
-            process.stdin.write(json.dumps(grammar).encode() + b"\n")
+            _tell(process, json.dumps(grammar).encode())
             if line := await process.stdout.readline():
                 self._idle.append(process)
                 return str(json.loads(line))
@@ -83,3 +83,10 @@ class GrammarChecks:
         if code in (-signal.SIGABRT, -signal.SIGSEGV):
             return "it is nested too deeply, or takes too much memory to compile"
         raise Unavailable(f"the process that compiles grammars ended with status {code}")
+
+
+def _tell(process: asyncio.subprocess.Process, line: bytes) -> None:
+    """A process that has ended is told nothing: its exit status will say why."""
+    assert process.stdin is not None
+    if not process.stdin.is_closing():
+        process.stdin.write(line + b"\n")

@@ -41,4 +41,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=main).start()
+    compiling = threading.Thread(target=main)
+    compiling.start()
+    compiling.join()  # or Python would begin to shut down, and refuse it imports that start threads
