@@ -14,8 +14,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --plugin=protoc-gen-mypy=$(
 serve: $(READY)
 	@exec $(BIN)/afmesh serve $(MODEL) $(ARGS)
 
+# A file's tests share meshes, so each file stays in one process.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY) check-stubs
 	$(BIN)/ruff check .

@@ -6,7 +6,9 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-torch.set_num_threads(2)
+# The models are tiny and processes outnumber cores, so further threads would only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 
 from support import checkpoints  # noqa: E402
 from support.bystander import bystander  # noqa: E402

@@ -63,6 +63,7 @@ def save(folder, **changes):
     }
     save_file(tensors, Path(folder, "model.safetensors"))
     outer = {"architectures": [ARCHITECTURE], "eos_token_id": 0, "vision_config": {"hidden_size": 8}}
+    outer |= {"model_type": "step3_vl", "auto_map": {"AutoConfig": "configuration_step3.Step3VLConfig"}}  # never run
     Path(folder, "config.json").write_text(json.dumps(outer | {"text_config": config}))
 
 
