@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 from support.checkpoints import reference
+from support.load import meanwhile
 
 _PROMPT, _COUNT = [11, 22, 33], 8
 
@@ -18,24 +17,16 @@ def _expected(model):
 @contextlib.contextmanager
 def bystander(client, model):
     """Streams all through the block. Afterwards a new request must succeed, and the KV pool must empty."""
-    expected, begun, done = _expected(model), threading.Event(), threading.Event()
+    expected = _expected(model)
 
-    def stream():
-        while not done.is_set():
-            tokens = []
-            for event in client.events(_PROMPT, _COUNT):
-                tokens += event["choices"][0]["token_ids"]
-                begun.set()
-            assert tokens == expected
+    def stream(begun, _):
+        tokens = []
+        for event in client.events(_PROMPT, _COUNT):
+            tokens += event["choices"][0]["token_ids"]
+            begun.set()
+        assert tokens == expected
 
-    with ThreadPoolExecutor(1) as pool:
-        streaming = pool.submit(stream)
-        streaming.add_done_callback(lambda _: begun.set())
-        begun.wait()
-        try:
-            yield
-        finally:
-            done.set()
-        streaming.result()
+    with meanwhile(stream):
+        yield
     assert client.tokens(_PROMPT, 1) == expected[:1]
     client.wait_idle()

@@ -8,20 +8,16 @@ from support.checkpoints import random_prompts
 
 
 @contextlib.contextmanager
-def under_load(client, streams, tokens=400):
-    """Streams decode all through the block, and none may fail."""
+def meanwhile(stream):
+    """Calls `stream(begun, done)` over and over. The block starts once that sets `begun`, and fails if it does."""
     begun, done = threading.Event(), threading.Event()
 
-    def stream():
+    def repeat():
         while not done.is_set():
-            for event in client.events(random_prompts(*[6] * streams), tokens, temperature=1):
-                assert "error" not in event, event
-                begun.set()
-                if done.is_set():
-                    break
+            stream(begun, done)
 
     with ThreadPoolExecutor(1) as pool:
-        streaming = pool.submit(stream)
+        streaming = pool.submit(repeat)
         streaming.add_done_callback(lambda _: begun.set())
         begun.wait()
         try:
@@ -29,4 +25,19 @@ def under_load(client, streams, tokens=400):
         finally:
             done.set()
         streaming.result()
+
+
+@contextlib.contextmanager
+def under_load(client, streams, tokens=400):
+    """Streams decode all through the block, and none may fail."""
+
+    def stream(begun, done):
+        for event in client.events(random_prompts(*[6] * streams), tokens, temperature=1):
+            assert "error" not in event, event
+            begun.set()
+            if done.is_set():
+                break
+
+    with meanwhile(stream):
+        yield
     client.wait_idle()

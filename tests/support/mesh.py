@@ -1,6 +1,7 @@
 """Real afmesh processes, and a client for them."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 AFMESH = [sys.executable, "-m", "afmesh.cli.main"]
 START_SECONDS = 240
+# Every other one, as gRPC's default port is the next.
+_PORTS = itertools.count(20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 2)
 
 
 def wait_until(condition, what, timeout=30):
@@ -30,9 +33,11 @@ def wait_until(condition, what, timeout=30):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free: the kernel hands none of these out, and each pytest process has its own."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_PORTS)))
+            return port
 
 
 class Process:
