@@ -199,6 +199,6 @@ def test_the_registry(model, monkeypatch):
 
 
 def test_a_silent_registry_is_a_fault(monkeypatch):
-    monkeypatch.setattr(joining, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("afmesh.membership.client._ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert joining.check_registry(f"127.0.0.1:{silent.getsockname()[1]}", AccessConfig()).status == "fault"

@@ -23,8 +23,17 @@ log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 2.0
 REGISTRY_WAIT_SECONDS = 600.0
+_ANSWER_SECONDS = 5
 _RETRY_SECONDS = 0.2
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+async def describe(registry: str, access: AccessConfig) -> MeshConfig:
+    """Asks once what the mesh serves."""
+    network.split_address(registry)
+    async with rpc.mesh_channel(registry, access) as channel:
+        ask = RegistryStub(channel).Describe
+        return await ask(DescribeRequest(), metadata=rpc.mesh_metadata(access), timeout=_ANSWER_SECONDS)
 
 
 class Membership:
@@ -42,13 +51,10 @@ class Membership:
     @classmethod
     async def find(cls, registry: str, access: AccessConfig) -> "Membership":
         """Waits for the registry, and reads the model that it names."""
-        network.split_address(registry)
         start = reminded = time.monotonic()
         while True:
             try:
-                async with rpc.mesh_channel(registry, access) as channel:
-                    describe = RegistryStub(channel).Describe
-                    config = await describe(DescribeRequest(), metadata=rpc.mesh_metadata(access), timeout=5)
+                config = await describe(registry, access)
                 break
             except grpc.aio.AioRpcError as error:
                 now = time.monotonic()

@@ -47,13 +47,17 @@ class Shard:
         first = self.experts.start + self.ep_rank * self.shared_pieces
         return range(first, first + len(self.experts) + self.shared_pieces)
 
-    def __str__(self) -> str:
+    @property
+    def holds(self) -> str:
         parts = [f"layers {self.layers[0]}-{self.layers[-1]}"]
         if self.experts:
             parts.append(f"experts {self.experts[0]}-{self.experts[-1]}")
         if self.tp > 1:
             parts.append(f"slice {self.tp_rank + 1} of {self.tp}")
-        return f"shard {self.index} ({', '.join(parts)})"
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        return f"shard {self.index} ({self.holds})"
 
 
 @dataclass(frozen=True)

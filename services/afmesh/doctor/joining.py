@@ -6,27 +6,16 @@ import os
 import grpc
 
 from afmesh.doctor.findings import Finding
-from afmesh.runtime import network, rpc
+from afmesh.membership.client import describe
 from afmesh.runtime.config import AccessConfig
 from afmesh.runtime.errors import StartupError
-from afmesh.v1.registry_pb2 import DescribeRequest, MeshConfig
-from afmesh.v1.registry_pb2_grpc import RegistryStub
-
-_ANSWER_SECONDS = 5
-
-
-async def _describe(registry: str, access: AccessConfig) -> MeshConfig:
-    network.split_address(registry)
-    async with rpc.mesh_channel(registry, access) as channel:
-        describe = RegistryStub(channel).Describe
-        return await describe(DescribeRequest(), metadata=rpc.mesh_metadata(access), timeout=_ANSWER_SECONDS)
 
 
 def check_registry(registry: str | None, access: AccessConfig) -> Finding:
     if not registry:
         return Finding("Registry", "ok", "Not checked: name one with --registry.")
     try:
-        config = asyncio.run(_describe(registry, access))
+        config = asyncio.run(describe(registry, access))
     except StartupError as error:
         return Finding("Registry", "fault", str(error), "Correct --registry or --mesh-certfile.")
     except grpc.aio.AioRpcError as error:

@@ -76,7 +76,7 @@ class Status:
             "shards": [
                 {
                     "shard": shard.index,
-                    "holds": str(shard).partition(" (")[2].removesuffix(")"),
+                    "holds": shard.holds,
                     "workers": [worker for worker, index in held.items() if index == shard.index],
                 }
                 for shard in self._shards

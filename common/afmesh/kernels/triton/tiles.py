@@ -1,4 +1,7 @@
-"""Tile sizes by shape, as tests/benchmarks/tune.py found them on an H100. Nothing is tuned at start-up."""
+"""Tile sizes by shape, timed on an H100. Nothing is tuned at start-up.
+
+tests/benchmarks/tune.py ranks those for 16-bit experts and for heads up to 128 wide.
+"""
 
 import functools
 import math
