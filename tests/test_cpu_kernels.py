@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from afmesh.kernels.choice import choose_kernels
-from afmesh.kernels.cpu import compiler
+from afmesh.kernels.cpu import compiler, slabs
 from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
@@ -170,6 +170,14 @@ def test_a_matrix_takes_half_the_bytes_only_if_no_value_changes():
     assert kernels.prepare(weight).held[0].nbytes == weight.nbytes // 2
     weight[-1, -1] = 1 + 2**-23
     assert kernels.linear(torch.eye(200), kernels.prepare(weight)).equal(weight.T)
+
+
+def test_matrices_of_both_types_keep_their_values_across_slabs(monkeypatch):
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 100_000)
+    kernels, shapes = PanelKernels(), [(70, 131), (1, 1), (33, 65), (400, 300), (96, 64)]
+    weights = [matrix(*shape, False).to(dtype) for shape in shapes * 2 for dtype in (torch.bfloat16, torch.float32)]
+    for weight, prepared in zip(weights, [kernels.prepare(weight) for weight in weights], strict=True):
+        assert kernels.linear(torch.eye(weight.shape[1]), prepared).equal(weight.T.float())
 
 
 def test_a_row_has_the_same_result_in_any_batch():

@@ -103,7 +103,10 @@ def save_checkpoint(family, folder, **changes):
     for tensor in model.state_dict().values():
         if tensor.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up
             tensor.add_(torch.randn_like(tensor) * 0.2)
-    model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen" else "1GB")
+    stored = model.state_dict()
+    if family in ("qwen2-moe", "deepseek-v2"):  # stored as most real checkpoints are, and still served in float32
+        stored = {name: tensor.bfloat16() for name, tensor in stored.items()}
+    model.save_pretrained(folder, state_dict=stored, max_shard_size="400KB" if family == "qwen" else "1GB")
     return str(folder)
 
 

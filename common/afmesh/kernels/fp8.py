@@ -41,4 +41,4 @@ def dequantize(matrix: Fp8, dtype: torch.dtype, rows: int = FP8_BLOCK) -> Tensor
 
 
 def plain(matrix: Tensor | Fp8, dtype: torch.dtype) -> Tensor:
-    return dequantize(matrix, dtype) if isinstance(matrix, Fp8) else matrix
+    return dequantize(matrix, dtype) if isinstance(matrix, Fp8) else matrix.to(dtype)

@@ -14,6 +14,7 @@ from afmesh.kernels.types import PAGE, Adjustments, Gate, Matrices, Matrix, Page
 
 class Kernels:
     keeps_fp8 = False  # whether matrices may be given in FP8
+    keeps_bfloat16 = False  # whether they may be given in bfloat16, though the model computes in float32
 
     def prepare(self, weight: Matrix) -> Prepared:
         """A matrix in the form that `linear` reads fastest. Nothing else may use the result."""

@@ -23,20 +23,22 @@ def _say_once(message: str) -> None:
 
 
 class MatrixReader:
-    """Returns FP8 only to kernels that can use it. Others get the same values in the model's dtype."""
+    """Returns FP8 only to kernels that can use it, and likewise bfloat16. Others get the model's dtype."""
 
     def __init__(self, weights: Weights, kernels: Kernels) -> None:
         self.weights = weights
         self._keep = kernels.keeps_fp8
+        self._keep_bfloat16 = kernels.keeps_bfloat16
 
     def read(
         self, name: str, shape: tuple[int, ...], *expert: int, rows: range | None = None, columns: range | None = None
     ) -> Matrix:
         """A part of a matrix, or of one expert's in a stack. `shape` is the whole tensor's."""
         weights, spans = self.weights, (rows or range(shape[-2]), columns or range(shape[-1]))
-        stored = weights.is_fp8(name)
-        if not stored and not weights.convert_to_fp8:
-            return weights.read(name, shape, *expert, *(slice(span.start, span.stop) for span in spans))
+        stored_as = weights.stored_as(name)
+        if not (stored := stored_as == fp8.DTYPE) and not weights.convert_to_fp8:
+            part = (slice(span.start, span.stop) for span in spans)
+            return weights.read(name, shape, *expert, *part, dtype=stored_as if self._keep_bfloat16 else None)
 
         # Whole blocks, so that a value is the same in every layout.
         blocks = [slice(span.start // FP8_BLOCK, -(-span.stop // FP8_BLOCK)) for span in spans]
@@ -61,11 +63,14 @@ class MatrixReader:
             _say_once("some FP8 matrices are cut or joined inside a block, so they are rounded to FP8 a second time")
         return fp8.quantize(matrix)
 
+    def _plain(self, matrix: Matrix) -> torch.Tensor:
+        return fp8.dequantize(matrix, self.weights.dtype) if isinstance(matrix, Fp8) else matrix
+
     def join(self, parts: Sequence[Matrix]) -> Matrix:
         """One below the other. Unless all are FP8, the result is not."""
         held = [part for part in parts if isinstance(part, Fp8)]
         if len(held) < len(parts):
-            return torch.cat([fp8.plain(part, self.weights.dtype) for part in parts])
+            return torch.cat([self._plain(part) for part in parts])
         if any(len(part.values) % FP8_BLOCK for part in held[:-1]):
             return self._again(torch.cat([fp8.dequantize(part, torch.float32) for part in held]))
         return Fp8(*map(torch.cat, zip(*held, strict=True)))
@@ -81,7 +86,7 @@ class MatrixReader:
     def like(self, matrix: Matrix, other: Matrix) -> Matrix:
         """In the other's format, as one kernel is to read both."""
         if not isinstance(other, Fp8):
-            return fp8.plain(matrix, self.weights.dtype)
+            return self._plain(matrix)
         if not isinstance(matrix, Fp8):
             _say_once("this checkpoint keeps some experts in 16 bits beside others in FP8; they are converted to FP8")
         return matrix if isinstance(matrix, Fp8) else fp8.quantize(matrix)

@@ -32,8 +32,9 @@ class Weights(ABC):
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
         """`tensor[part]`, contiguous, on the device, by default in the model's dtype. `shape` is the whole tensor's."""
 
-    def is_fp8(self, name: str) -> bool:
-        return False
+    def stored_as(self, name: str) -> torch.dtype | None:
+        """Of a tensor that is stored in FP8 or in bfloat16, which some kernels read as it is."""
+        return None
 
     def release(self) -> None:  # noqa: B027
         """Lets go of whatever reading has held on to."""
@@ -57,12 +58,15 @@ class Checkpoint(Weights):
         self._source = source
         self._map = source.weight_map()
         self._root = source.spec().names.root
+        self._paths: dict[str | None, Path] = {}
         self._open: dict[Path, Any] = {}
 
     def _stored(self, name: str) -> Any:
         if name.startswith("model."):
             name = self._root + name.removeprefix("model.")
-        path = self._source.weight_file(self._map, name)
+        if (filename := self._map.get(name)) not in self._paths:  # the hub's client is slow to find a file
+            self._paths[filename] = self._source.weight_file(self._map, name)
+        path = self._paths[filename]
         try:
             if path not in self._open:
                 self._open[path] = safe_open(path, framework="pt")
@@ -70,8 +74,8 @@ class Checkpoint(Weights):
         except SafetensorError as error:
             raise StartupError(f"cannot read {name} from {path}: {error}") from None
 
-    def is_fp8(self, name: str) -> bool:
-        return bool(self._stored(name).get_dtype() == "F8_E4M3")
+    def stored_as(self, name: str) -> torch.dtype | None:
+        return {"F8_E4M3": fp8.DTYPE, "BF16": torch.bfloat16}.get(self._stored(name).get_dtype())
 
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
         stored = self._stored(name)

@@ -1,5 +1,6 @@
 """What this host has, found without loading torch or opening a CUDA context."""
 
+import ctypes
 import importlib.metadata
 import math
 import os
@@ -10,6 +11,8 @@ import pynvml
 
 from afmesh.runtime.config import Device
 from afmesh.runtime.errors import StartupError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,13 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def prepare_for_torch() -> None:
-    """Settings that OpenMP and CUDA read only when they are loaded."""
+    """Settings for the heap, and those that OpenMP and CUDA read only when they are loaded."""
+    # Freed tensors stay on the heap for the next ones. Given back to the system, each would be faulted in anew.
+    for parameter, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+        ctypes.CDLL(None).mallopt(parameter, size)
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
     # torch's idle threads must soon leave their cores to the kernels' own threads, or to the other side's turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages halve the time that weights take to load
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare large tensors most of their faults
     # A stream that waits for a reply must not share a hardware queue with the copy that brings it.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import select
@@ -11,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import uvloop
@@ -51,6 +52,20 @@ def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, N
         _exit(0)
 
     uvloop.run(run())
+
+
+@contextlib.contextmanager
+def for_good() -> Iterator[None]:
+    """For imports and the like, whose objects last as long as the process. The garbage collector never looks at them.
+
+    It would take a fifth of an import's time, and later stop all streams for each pass over those objects.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _exit(code: int) -> NoReturn:

@@ -28,7 +28,7 @@ from afmesh.runtime.config import (
     WorkerConfig,
 )
 from afmesh.runtime.hardware import prepare_for_torch
-from afmesh.runtime.lifecycle import follow_spawner, run_service
+from afmesh.runtime.lifecycle import follow_spawner, for_good, run_service
 from afmesh.vllm_engine.plugin import check_installation
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -109,7 +109,8 @@ def router(
     http_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a router: the HTTP and gRPC APIs."""
-    from afmesh.router import service
+    with for_good():
+        from afmesh.router import service
 
     _run_member("router", health_address, lambda stop: service.run(stop, registry, front, pictures, access, http_fd))
 
@@ -126,7 +127,8 @@ def attention(
 ) -> None:
     """Run an attention worker."""
     prepare_for_torch()
-    from afmesh.attention import worker as native
+    with for_good():
+        from afmesh.attention import worker as native
 
     async def run(stop: asyncio.Event) -> None:
         if engine.engine == "native":
@@ -150,7 +152,8 @@ def ffn(
 ) -> None:
     """Run an FFN worker."""
     prepare_for_torch()
-    from afmesh.ffn import service
+    with for_good():
+        from afmesh.ffn import service
 
     _run_member("ffn", health_address, lambda stop: service.run(stop, registry, device, worker, access))
 

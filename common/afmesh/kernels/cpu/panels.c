@@ -23,7 +23,7 @@ typedef struct { Matrix matrix; int64_t first, rows; } Chunk;
 
 int64_t panel_width(void) { return WIDTH; }
 
-typedef struct { const uint32_t *matrix; int64_t n, k, narrow; uint32_t *panels; _Atomic uint32_t *lost; } Packing;
+typedef struct { const void *matrix; int64_t bits, n, k, narrow; uint32_t *panels; _Atomic uint32_t *lost; } Packing;
 
 /* A narrow word has column j in its low half, and column j + LANES in its high. */
 static void pack_panel(const void *job, int64_t panel, int64_t next) {
@@ -32,8 +32,10 @@ static void pack_panel(const void *job, int64_t panel, int64_t next) {
     uint32_t *out = own.panels + first * k / (own.narrow ? 2 : 1), values[LINE][WIDTH] = {0}, lost = *own.lost;
     for (int64_t begin = 0; begin < k && !lost; begin += LINE) {
         int64_t depth = MIN(LINE, k - begin);
-        for (int64_t j = 0; j < MIN(WIDTH, own.n - first); j++)
-            for (int64_t i = 0; i < depth; i++) values[i][j] = own.matrix[(first + j) * k + begin + i];
+        for (int64_t j = 0, at = first * k + begin; j < MIN(WIDTH, own.n - first); j++, at += k)
+            for (int64_t i = 0; i < depth; i++)
+                values[i][j] = own.bits == 16 ? (uint32_t)((const uint16_t *)own.matrix)[at + i] << 16
+                                              : ((const uint32_t *)own.matrix)[at + i];
         for (int64_t i = 0; i < depth && own.narrow; i++)
             for (int j = 0; j < LANES; j++) {
                 *out++ = values[i][j] >> 16 | values[i][j + LANES];
@@ -44,10 +46,10 @@ static void pack_panel(const void *job, int64_t panel, int64_t next) {
     if (lost) *own.lost = lost;
 }
 
-/* Returns whether nothing was lost. */
-int64_t pack(int64_t threads, const uint32_t *matrix, int64_t n, int64_t k, int64_t narrow, uint32_t *panels) {
+/* From bfloat16 or float32, as `bits` says. Returns whether nothing was lost. */
+int64_t pack(int64_t threads, const void *matrix, int64_t bits, int64_t n, int64_t k, int64_t narrow, void *panels) {
     _Atomic uint32_t lost = 0;
-    share_out(threads, pack_panel, &(Packing){matrix, n, k, narrow, panels, &lost}, (n + WIDTH - 1) / WIDTH, 0);
+    share_out(threads, pack_panel, &(Packing){matrix, bits, n, k, narrow, panels, &lost}, (n + WIDTH - 1) / WIDTH, 0);
     return !lost;
 }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from afmesh.kernels.cpu import compiler
 from afmesh.kernels.cpu.rowwise import RowwiseKernels, bind, dense
+from afmesh.kernels.cpu.slabs import Slabs
 from afmesh.kernels.types import PAGE, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
 
 
@@ -21,22 +22,27 @@ class _Decodes(ctypes.Structure):
 
 
 class PanelKernels(RowwiseKernels):
+    keeps_bfloat16 = True
+
     def __init__(self) -> None:
         """Raises CannotCompile."""
         library = compiler.load(Path(__file__).parent)
         super().__init__(library)
-        self._pack, self._width = bind(library, "pack", 6), library.panel_width()
+        self._pack, self._width = bind(library, "pack", 7), library.panel_width()
         self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 13)
+        self._slabs = Slabs()
         self._attend = library.attend
         self._attend.argtypes = ctypes.c_int64, ctypes.POINTER(_Decodes)
 
     def prepare(self, weight: Matrix) -> Panels:
         assert isinstance(weight, Tensor)
-        weight, (n, k) = weight.float().contiguous(), weight.shape
-        for narrow, dtype in ((True, torch.bfloat16), (False, torch.float32)):
-            panels = torch.empty((-(-n // self._width), k, self._width), dtype=dtype)
-            if self._pack(torch.get_num_threads(), weight.data_ptr(), n, k, narrow, panels.data_ptr()):
+        weight, (n, k) = weight.contiguous() if weight.dtype is torch.bfloat16 else _wide(weight), weight.shape
+        source = weight.data_ptr(), 8 * weight.element_size(), n, k
+        for narrow, value_bytes in ((True, 2), (False, 4)):
+            size = -(-n // self._width) * self._width * k * value_bytes
+            if self._pack(torch.get_num_threads(), *source, narrow, self._slabs.room(size)):
                 break
+        panels = self._slabs.take(size)
         return Panels([panels], torch.tensor([(panels.data_ptr(), narrow)]), n, k)
 
     def stack(self, matrices: Iterable[Matrix]) -> Panels:
