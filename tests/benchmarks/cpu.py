@@ -51,6 +51,19 @@ def compare(split, name, other):
         row(f"{streams} streams, tokens/s", f"split {ours}, {name} {theirs}", f"ratio {ratio:.2f}")
 
 
+def step_times(**servers):
+    """Where a lone stream's steps go, by the workers' counters. Prompts are one token, so all steps are alike."""
+    before = {name: client.metrics() for name, client in servers.items()}
+    for seed in range(2 * ROUNDS):
+        for client in servers.values():
+            bench(client, seed=seed, max_concurrency=1, input_len=1, output_len=24)
+    parts = ("attention_step", "attention_busy", "ffn_wire", "ffn_queue", "ffn_busy")
+    for name, client in servers.items():
+        change = client.metrics() - before[name]
+        times = (f"{p} {change[f'{p}_seconds_total'] / change['attention_steps_total'] * 1000:.1f}" for p in parts)
+        row(f"{name}, 1 stream: ms a step", ", ".join(times))
+
+
 def serving():
     row("memory bandwidth", f"{host_bandwidth() / 1e9:.0f} GB/s")
     started = time.monotonic()
@@ -65,6 +78,7 @@ def serving():
         )
         with serve(GRANITE, "--colocated") as colocated:
             compare(split, "colocated", colocated)
+            step_times(split=split, colocated=colocated)
         memory = {m["role"]: psutil.Process(m["pid"]).memory_info().rss / 2**30 for m in split.members()}
         row("resident memory, GiB", ", ".join(f"{role} {size:.2f}" for role, size in memory.items()))
 

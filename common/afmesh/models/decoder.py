@@ -68,7 +68,7 @@ class Decoder:
             kernels.add_norm(x, scale, residual, layer.attention_norm, eps, normed)
             x, scale = layer.attention.forward(normed, batch, cache.layers[index], cache.angles), spec.branch_scale
 
-            routed = ffn.outbox(index, len(tokens))
+            routed = ffn.outbox(index, x.shape[0])
             kernels.add_norm(x, scale, residual, layer.ffn_norm, eps, routed.hidden)
             if layer.router is not None:
                 layer.router.choose(routed, batch.count)

@@ -1,7 +1,8 @@
 """A microbatch lane's way to the FFN: one link for each shard, behind the port that the decoder calls."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from afmesh.transport.frames import ANSWERED, DOORBELL
 from afmesh.transport.outbound import Outbound
 from afmesh.transport.rows import RowFormat
 
+Cutter = Callable[[int], tuple[Routed, Tensor]]
+
 
 class LinkBroken(Exception):
     """The step cannot be finished, and must be run again on another route."""
@@ -26,6 +29,11 @@ def routed_buffers(row: RowFormat, rows: int, device: torch.device) -> Routed:
         torch.zeros((rows, row.top_k), dtype=torch.int32, device=device),
         torch.zeros((rows, row.top_k), dtype=torch.float32, device=device),
     )
+
+
+def cutter(outbox: Routed, replies: Tensor) -> Cutter:
+    """Cuts both to a step's tokens, once for all its layers. On a CPU, each slice would cost tens of microseconds."""
+    return functools.lru_cache(1)(lambda tokens: (outbox.first(tokens), replies[:tokens]))
 
 
 class Stage(ABC):
@@ -47,13 +55,15 @@ class Stage(ABC):
 
 
 class HostStage(Stage):
+    """A CPU's step has no padding, and its number is in the label. So no tensor need be read for either."""
+
     def __init__(self, links: Sequence[Outbound], served: Sequence[range]) -> None:
         super().__init__(links, served)
         self._frames = [link.mailbox.frame() for link in links]
         self._replies = [link.mailbox.reply() for link in links]
 
     def send(self, routed: Routed, count: Tensor, step: Tensor, label: int) -> Tensor | None:
-        rows, sizes = None, [int(count)]
+        rows, sizes = None, [routed.hidden.shape[0]]
         if not self.in_place:
             goes = torch.stack(
                 [((routed.experts >= ids.start) & (routed.experts < ids.stop)).any(1) for ids in self.served]
@@ -65,7 +75,7 @@ class HostStage(Stage):
                     target[:size] = source[chosen]
         for link, size in zip(self.links, sizes, strict=True):
             link.mailbox.halves[2 * ANSWERED] = size == 0
-            link.mailbox.words[DOORBELL] = frames.doorbell(int(step), 0, size) | label
+            link.mailbox.words[DOORBELL] = label | size
             link.relay()
         return rows
 
@@ -120,7 +130,7 @@ class Route:
         stages = {shard.layers for shard in layout.shards}
         self._side_by_side = [[links[shard.index] for shard in layout.stage(layers[0])] for layers in stages]
 
-        made: dict[tuple[int, bool], tuple[Stage, Routed, Tensor]] = {}
+        made: dict[tuple[int, bool], tuple[Stage, Cutter]] = {}
         self._stages = []
         for layer in range(spec.layers):
             shards, sparse = layout.stage(layer), spec.is_sparse(layer)
@@ -128,11 +138,8 @@ class Route:
                 own = [links[shard.index] for shard in shards]
                 stage = (DeviceStage if self._on_gpu else HostStage)(own, [s.served_ids(sparse) for s in shards])
                 box = own[0].mailbox
-                made[key] = (
-                    (stage, box.frame(), box.reply())
-                    if stage.in_place
-                    else (stage, self._scratch, self._scratch.hidden)
-                )
+                buffers = (box.frame(), box.reply()) if stage.in_place else (self._scratch, self._scratch.hidden)
+                made[key] = stage, cutter(*buffers)
             self._stages.append(made[key])
 
     @property
@@ -157,12 +164,14 @@ class Route:
         self._step, self._step_tensor, self._capturing = step, step_tensor, capturing
 
     def outbox(self, layer: int, tokens: int) -> Routed:
-        return self._stages[layer][1].first(tokens)
+        return self._stages[layer][1](tokens)[0]
 
     def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
-        stage, _, replies = self._stages[layer]
+        stage, cut = self._stages[layer]
         automatic = self._capturing and self.copies == 1
-        rows = stage.send(routed, count, self._step_tensor, frames.doorbell(0, layer, 0, automatic))
+        label = frames.doorbell(0 if self._on_gpu else self._step, layer, 0, automatic)  # a graph outlasts its step
+        out = cut(routed.hidden.shape[0])[1]
+        rows = stage.send(routed, count, self._step_tensor, label)
         if self._capturing or not self.relayed:
             stream = torch.cuda.current_stream().cuda_stream
             for link in stage.links:
@@ -174,5 +183,4 @@ class Route:
             yield lambda: all(link.answered(bell) for link in stage.links)
             if self.broken:
                 raise LinkBroken
-        out = replies[: len(routed.hidden)]
         return out if rows is None else stage.combine(rows, out)

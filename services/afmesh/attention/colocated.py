@@ -1,5 +1,7 @@
 """The FFN inside the attention worker: the same engine with no hop, as the baseline for measurements."""
 
+import functools
+
 from torch import Tensor
 
 from afmesh.kernels.types import Routed
@@ -18,7 +20,7 @@ class LocalRoute:
 
     def __init__(self, shard: FfnShard, row: RowFormat, capacity: int) -> None:
         self._shard = shard
-        self._buffers = routed_buffers(row, capacity, shard.device)
+        self._cut = functools.lru_cache(1)(routed_buffers(row, capacity, shard.device).first)
 
     def set_active(self, active: bool) -> None:
         """Nobody needs waking."""
@@ -33,7 +35,7 @@ class LocalRoute:
         """No frame needs a name."""
 
     def outbox(self, layer: int, tokens: int) -> Routed:
-        return self._buffers.first(tokens)
+        return self._cut(tokens)
 
     def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
         yield lambda: True  # lets the engine take requests and cancellations between layers

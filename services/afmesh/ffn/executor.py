@@ -1,5 +1,6 @@
 """Runs one batch: gathers its frames, applies the shard, and writes each sender's reply."""
 
+import ctypes
 import logging
 import time
 from bisect import bisect_left
@@ -39,6 +40,8 @@ class Executor(Protocol):
 
 
 class HostExecutor:
+    """Calls as few torch operators for a layer as it can: each starts cold, as the weights have swept the caches."""
+
     def __init__(self, shard: FfnShard) -> None:
         self._shard = shard
         self._frames: Frames = ()
@@ -52,20 +55,27 @@ class HostExecutor:
     def launch(self, layer: int, frames: Frames, after: Sequence[int], timed: bool) -> None:
         began = time.monotonic()
         if frames != self._frames:  # in steady decode they are the same for every layer and step
-            self._frames = frames
-            self._pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
-            self._replies = [link.mailbox.reply()[:rows] for link, rows in frames]
-        hidden, experts, weights = (
-            self._pieces[0] if len(frames) == 1 else map(torch.cat, zip(*self._pieces, strict=True))
-        )
-        hidden = frames[0][0].mailbox.decode(hidden)
-        local = torch.from_numpy(self._local[layer].take(experts.numpy().view(np.uint32), mode="clip"))
-        out = self._shard.forward(layer, Routed(hidden, local, weights))
-        parts = (out,) if len(frames) == 1 else out.split([rows for _, rows in frames])
-        for reply, part in zip(self._replies, parts, strict=True):
-            reply.copy_(part)
+            self._describe(frames)
+        for chosen, local in self._renamings:
+            self._local[layer].take(chosen, out=local, mode="clip")
+        hidden, _, weights = self._pieces[0] if len(frames) == 1 else map(torch.cat, zip(*self._pieces, strict=True))
+        mailbox = frames[0][0].mailbox
+        out = self._shard.forward(layer, Routed(mailbox.decode(hidden), self._experts, weights)).contiguous()
+        source, row_bytes = out.data_ptr(), mailbox.row.reply_bytes
+        assert out.nbytes == self._rows * row_bytes
+        for link, rows in frames:
+            ctypes.memmove(link.mailbox.reply_address, source, rows * row_bytes)
+            source += rows * row_bytes
         if timed:
             self._timings.append(time.monotonic() - began)
+
+    def _describe(self, frames: Frames) -> None:
+        self._frames = frames
+        self._pieces = [link.mailbox.frame().first(rows) for link, rows in frames]
+        self._experts = torch.cat([piece.experts for piece in self._pieces])  # will hold the local ids
+        self._rows = len(self._experts)
+        parts = zip(self._pieces, self._experts.split([rows for _, rows in frames]), strict=True)
+        self._renamings = [(piece.experts.numpy().view(np.uint32), local.numpy()) for piece, local in parts]
 
     def done(self) -> bool:
         return True
