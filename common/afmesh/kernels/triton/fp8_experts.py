@@ -20,7 +20,7 @@ from afmesh.kernels.triton.grouping import Groups, find_tile, group
 from afmesh.kernels.types import Routed
 
 # Hopper's matrix instruction wants a multiple of _TALL on one side, and takes these few rows on the other.
-_TALL, _FEW, _FEWEST = 64, tl.constexpr(32), tl.constexpr(16)
+_TALL, _SOME, _FEW, _FEWEST = 64, tl.constexpr(64), tl.constexpr(32), tl.constexpr(16)
 
 
 def _aligned(rows: Sequence[int], width: int, device: torch.device) -> Tensor:
@@ -65,16 +65,19 @@ def _round(
 
 @triton.jit(do_not_specialize=["tokens", "pairs"])
 def _project(
-    tall: tl.tensor, few: tl.tensor, fewest: tl.tensor, x_scales: tl.tensor, matrices: tl.tensor, scales: tl.tensor,
+    tall: tl.tensor, some: tl.tensor, few: tl.tensor, fewest: tl.tensor, x_scales: tl.tensor,
+    matrices: tl.tensor, scales: tl.tensor,
     out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: int, pairs: int,
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, TALL: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `pair_weights`: through gate and up, into sorted rows. With them: through down, into each pair's row.
 
-    `tall`, `few` and `fewest` all read the sorted inputs. BLOCK_M is TALL, which may be zero, and up to _FEW more.
+    The first four all read the sorted inputs. BLOCK_M is TALL, which may be zero, and up to _FEW more.
+    With both, an expert's last tile stretches to _SOME more, which costs less than a further tile.
     """
-    expert, column, row, rows, earlier = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
+    SPARE: tl.constexpr = _SOME - _FEW if TALL and BLOCK_M > TALL else 0
+    expert, column, row, rows, earlier = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N, SPARE)
     if expert >= EXPERTS:
         return
     scales += (expert * tl.cdiv(N, FP8_BLOCK) + column // FP8_BLOCK) * tl.cdiv(K, FP8_BLOCK)
@@ -89,8 +92,10 @@ def _project(
         _project_rows(tall, few, *inputs, *weights, *target, N, K, TALL, 0, BLOCK_N)
     elif rows <= TALL + _FEWEST:
         _project_rows(tall, fewest, *inputs, *weights, *target, N, K, TALL, _FEWEST, BLOCK_N)
-    else:
+    elif rows <= BLOCK_M or rows > BLOCK_M + SPARE:
         _project_rows(tall, few, *inputs, *weights, *target, N, K, TALL, _FEW, BLOCK_N)
+    else:  # with fewer stages, so that two programs still fit in a processor's shared memory
+        _project_rows(tall, some, *inputs, *weights, *target, N, K, TALL, _SOME, BLOCK_N, 3)
 
 
 @triton.jit
@@ -99,6 +104,7 @@ def _project_rows(
     matrices: tl.tensor, scales: tl.tensor, matrix_row: tl.tensor, matrix_rows: tl.tensor,
     out: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor, column: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TALL: tl.constexpr, FLAT: tl.constexpr, BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """TALL rows, and then FLAT more in a transposed product. So an expert with just over TALL needs no second tile.
 
@@ -115,7 +121,7 @@ def _project_rows(
         low_scale, low_sum = tl.load(x_scales + low, low < rows, 0.0), tl.zeros((BLOCK_N, FLAT), tl.float32)
     if TALL and FLAT:
         late, late_factor = tl.zeros_like(high_sum), tl.zeros_like(high_scale)
-    for block in range(BLOCKS):
+    for block in tl.range(BLOCKS, num_stages=STAGES):
         following, depth = tl.minimum(block + 1, BLOCKS - 1), block * FP8_BLOCK
         if TALL:
             high_factor, high_scale = high_scale * scale, tl.load(x_scales + following * pairs + high, high < rows, 0.0)
@@ -194,7 +200,7 @@ def experts(routed: Routed, gate_up: Fp8, down: Fp8, load: Tensor) -> Tensor:
         values, scales = _rounded(x, groups, pairs, k, swiglu=pair_weights is not None)
         out, tall = x.new_empty((pairs, n)), tile.rows // _TALL * _TALL
         _project[groups.grid(pairs, n, tile)](
-            *(_in_blocks(values, rows) for rows in (tall or _TALL, _FEW.value, _FEWEST.value)), scales,
+            *(_in_blocks(values, rows) for rows in (tall or _TALL, _SOME.value, _FEW.value, _FEWEST.value)), scales,
             _in_blocks(matrices.values.flatten(0, 1), tile.columns), matrices.scales,
             out, pair_weights, *groups, tokens, pairs, count, n, k, triton.next_power_of_2(count),
             tile.rows, tall, tile.columns, num_warps=tile.warps, num_stages=tile.stages,

@@ -54,19 +54,21 @@ def group(chosen: Tensor, experts: int, load: Tensor) -> Groups:
 @triton.jit
 def find_tile(
     counts: tl.tensor, EXPERTS: tl.constexpr, N: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """This program's expert (none if past the last), its first column, its first row, the rows from there on, and
-    the rows of all earlier experts.
+    the rows of all earlier experts. An expert's last tile takes up to SPARE rows more than the others.
 
     Programs that read the same weights are neighbours, so all but the first find them in the L2 cache.
     """
     each = tl.arange(0, BLOCK_E)
     sizes = tl.load(counts + each, each < EXPERTS, 0)
-    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M), 0) * tl.cdiv(N, BLOCK_N)
+    heights = tl.cdiv(tl.where(sizes > SPARE, sizes - SPARE, sizes) if SPARE else sizes, BLOCK_M)
+    ends = tl.cumsum(heights, 0) * tl.cdiv(N, BLOCK_N)
     before = ends <= tl.program_id(0)
     expert = tl.sum(before.to(tl.int32))
     size = tl.sum(tl.where(each == expert, sizes, 0))
-    tile, row_tiles = tl.program_id(0) - tl.max(tl.where(before, ends, 0)), tl.maximum(tl.cdiv(size, BLOCK_M), 1)
+    tile = tl.program_id(0) - tl.max(tl.where(before, ends, 0))
+    row_tiles = tl.maximum(tl.cdiv(size - SPARE, BLOCK_M), 1)
     row = tile % row_tiles * BLOCK_M
     return expert, tile // row_tiles * BLOCK_N, row, size - row, tl.sum(tl.where(before, sizes, 0))
