@@ -6,6 +6,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -178,3 +180,19 @@ def test_nothing_outlives_the_launcher(model, tmp_path, number, stage, device):
     assert not list(tmp_path.glob("afmesh*"))
     if device == "cuda":
         wait_until(lambda: not pids & gpu_processes(), "the GPU memory to be freed", 10)
+
+
+def test_a_spawned_process_ends_though_its_service_died_before_it_could_look():
+    late = (
+        "import sys, time; from afmesh.runtime.lifecycle import follow_spawner\n"
+        "sys.stdin.read(); follow_spawner(); time.sleep(20); print('outlived')"
+    )
+    service = (
+        "import subprocess, sys; from afmesh.runtime.lifecycle import run_service\n"
+        "async def main(_): subprocess.Popen([sys.executable, '-c', sys.argv[1]])\n"
+        "run_service('test', main)"
+    )
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", service, late], **pipes) as process:
+        assert process.wait(30) == 0
+        assert process.communicate() == (b"", b"")  # the pipes close when the orphan ends

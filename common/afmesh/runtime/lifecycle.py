@@ -26,6 +26,7 @@ T = TypeVar("T")
 CANNOT_START = 78  # EX_CONFIG: tells a supervisor that a restart would fail the same way
 DRAIN_SECONDS = 30.0
 PARENT_VARIABLE = "_AFMESH_PARENT"
+_SPAWNER_VARIABLE = "_AFMESH_SPAWNER"
 _REMIND_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
 
@@ -34,6 +35,7 @@ def run_service(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, N
     """Runs `main(stop)` on uvloop and exits. SIGTERM or SIGINT sets `stop`; a second one ends the process."""
     configure_logging(role)
     _follow_parent()
+    os.environ[_SPAWNER_VARIABLE] = str(os.getpid())
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # prints where every thread is
 
@@ -93,17 +95,19 @@ def _follow_parent() -> None:
 
 
 def follow_spawner() -> None:
-    """Ends a process that a library has spawned, once its parent has gone.
+    """Ends a process that a library has spawned, once its service has gone.
 
-    The kernel's own signal will not do: it comes when the thread that did the spawning ends.
+    The kernel's own signal will not do: it comes when the thread that did the spawning ends. Nor will the parent's id,
+    which is another's if the service has died already.
     """
 
-    def watch(parent: int) -> None:
+    def watch(service: int) -> None:
         with contextlib.suppress(OSError):  # kernels before 5.3 have no such descriptors
-            select.select([os.pidfd_open(parent)], [], [])
+            with contextlib.suppress(ProcessLookupError):
+                select.select([os.pidfd_open(service)], [], [])
             os._exit(1)
 
-    threading.Thread(target=watch, args=(os.getppid(),), name="parent", daemon=True).start()
+    threading.Thread(target=watch, args=(int(os.environ[_SPAWNER_VARIABLE]),), name="parent", daemon=True).start()
 
 
 def hide_torch() -> None:
