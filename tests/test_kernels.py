@@ -265,7 +265,10 @@ def test_experts_in_fp8(dtype, tokens, hidden, width, experts, top_k):
 @pytest.mark.parametrize(
     ("counts", "hidden", "width", "tma"),
     [([193, 0, 3, 161], 136, 24, True)]
-    + [pytest.param([161, 0, 33, 129, 128, 145, 1, 32, 160, 192, 193, 352, 353], 1024, 776, tma, marks=gpu) for tma in (True, False)],
+    + [
+        pytest.param([161, 0, 33, 129, 128, 145, 1, 32, 160, 192, 193, 352, 353], 1024, 776, tma, marks=gpu)
+        for tma in (True, False)
+    ],
 )
 def test_fp8_experts_whose_rows_end_in_each_part_of_a_tile(dtype, monkeypatch, counts, hidden, width, tma):
     monkeypatch.setattr(tiles, "has_tma", lambda _: tma)

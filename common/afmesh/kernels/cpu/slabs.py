@@ -29,7 +29,7 @@ class Slabs:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._slab, self._taken, self._touched = torch.frombuffer(memory, dtype=torch.uint8), 0, 0
         if (end := self._taken + size) > self._touched:
-            # Faults are much of loading, and threads that write to one page all wait for its fault. So each gets its own.
+            # Threads that write to one new page all wait for its fault. Here each gets pages of its own.
             start, self._touched = self._touched, max(end, self._touched + 2 * _HUGE_PAGE * torch.get_num_threads())
             self._slab[start : self._touched].zero_()
         return self._slab.data_ptr() + self._taken
