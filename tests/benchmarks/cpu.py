@@ -1,6 +1,6 @@
 """Serving figures on two CPU cores, through HTTP, in float32.
 
-python -m benchmarks.cpu [serving] [merging] [overlap] [peers]
+python -m benchmarks.cpu [starting] [serving] [merging] [overlap] [peers]
 
 `peers` runs only when it is named. It needs `pip install accelerate`, and the environment that `make test-vllm` builds.
 """
@@ -64,21 +64,29 @@ def step_times(**servers):
         row(f"{name}, 1 stream: ms a step", ", ".join(times))
 
 
+def idle_share(client, seconds=20):
+    processes = [psutil.Process(pid) for pid in (client.process.pid, *(m["pid"] for m in client.members()))]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(seconds)
+    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+
+
+def starting():
+    """The first start may also download the weights, read them from the disk and compile the kernels."""
+    for number in range(1, ROUNDS + 1):
+        started = time.monotonic()
+        with serve(GRANITE) as client:
+            ready = time.monotonic() - started
+            row(
+                f"start {number}", f"ready in {ready:.1f} s", f"idle, all processes: {idle_share(client):.1%} of a core"
+            )
+
+
 def serving():
     row("memory bandwidth", f"{host_bandwidth() / 1e9:.0f} GB/s")
-    started = time.monotonic()
-    with serve(GRANITE) as split:
-        row("ready, with the weights cached", f"{time.monotonic() - started:.1f} s")
-        processes = [psutil.Process(pid) for pid in (split.process.pid, *(m["pid"] for m in split.members()))]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(10)
-        row(
-            "idle, all five processes",
-            f"{(sum(sum(p.cpu_times()[:2]) for p in processes) - before) / 10:.1%} of a core",
-        )
-        with serve(GRANITE, "--colocated") as colocated:
-            compare(split, "colocated", colocated)
-            step_times(split=split, colocated=colocated)
+    with serve(GRANITE) as split, serve(GRANITE, "--colocated") as colocated:
+        compare(split, "colocated", colocated)
+        step_times(split=split, colocated=colocated)
         memory = {m["role"]: psutil.Process(m["pid"]).memory_info().rss / 2**30 for m in split.members()}
         row("resident memory, GiB", ", ".join(f"{role} {size:.2f}" for role, size in memory.items()))
 
@@ -147,6 +155,6 @@ def overlap():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (serving, merging, overlap, peers)}
-    for name in sys.argv[1:] or ("serving", "merging", "overlap"):
+    parts = {part.__name__: part for part in (starting, serving, merging, overlap, peers)}
+    for name in sys.argv[1:] or ("starting", "serving", "merging", "overlap"):
         parts[name]()
