@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.load import bench, counters_during, row
+from benchmarks.load import bench, counters_during, cpu_seconds, row
 from benchmarks.timing import host_bandwidth
 from support.mesh import AFMESH, Client, HandMadeMesh, Process, free_port, serve, wait_until
 from support.with_vllm import unsplit
@@ -66,9 +66,9 @@ def step_times(**servers):
 
 def idle_share(client, seconds=20):
     processes = [psutil.Process(pid) for pid in (client.process.pid, *(m["pid"] for m in client.members()))]
-    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    before = cpu_seconds(*processes)
     time.sleep(seconds)
-    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+    return (cpu_seconds(*processes) - before) / seconds
 
 
 def starting():

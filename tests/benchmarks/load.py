@@ -31,5 +31,9 @@ def counters_during(client, running, first, last):
     return at(last) - before
 
 
+def cpu_seconds(*processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)

@@ -19,6 +19,7 @@ from afmesh.runtime import rpc
 from afmesh.runtime.config import AccessConfig
 from afmesh.v1 import attention_pb2 as pb
 from afmesh.v1.attention_pb2_grpc import AttentionServicer, add_AttentionServicer_to_server
+from benchmarks.load import cpu_seconds
 from support.mesh import HandMadeMesh, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,9 +93,9 @@ def main():
         mesh.callback(worker.kill)
         wait_until(mesh.client.healthy, "the mesh", 120)
         each = rate * SECONDS // STREAMS
-        cpu, start = sum(router.cpu_times()[:2]), time.monotonic()
+        cpu, start = cpu_seconds(router), time.monotonic()
         events = uvloop.run(load(mesh.http_port, each))
-        cpu, elapsed, tokens = sum(router.cpu_times()[:2]) - cpu, time.monotonic() - start, each * STREAMS
+        cpu, elapsed, tokens = cpu_seconds(router) - cpu, time.monotonic() - start, each * STREAMS
     print(f"{tokens / elapsed:.0f} tokens/s in {events / elapsed:.0f} events/s to {STREAMS} streams")
     print(f"router: {cpu / elapsed:.0%} of a core, {cpu / tokens * 1e6:.0f} us a token")
 

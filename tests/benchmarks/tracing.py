@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from benchmarks.load import bench, row
+from benchmarks.load import bench, cpu_seconds, row
 from support.collector import collecting
 from support.mesh import free_port, serve, wait_until
 
@@ -23,7 +23,7 @@ EXPORT_SECONDS = 0.27
 
 def exporters_seconds(client):
     services = [psutil.Process(member["pid"]) for member in client.members()]
-    return sum(sum(child.cpu_times()[:2]) for service in services for child in service.children())
+    return cpu_seconds(*(child for service in services for child in service.children()))
 
 
 def check_complete(client, collector):
