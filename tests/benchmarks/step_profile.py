@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from afmesh.attention.ffn_client.colocated import LocalRoute
-from afmesh.attention.kvcache.pages import PagePool
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.runner.runner import Runner
 from afmesh.attention.scheduler.scheduler import Request, Scheduler
 from afmesh.kernels.choice import choose_kernels
@@ -13,6 +13,7 @@ from afmesh.models.decoder import Decoder, exhaust
 from afmesh.models.ffn import FfnShard
 from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import DummyWeights
+from afmesh.spec.pools import Pools
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout
 from benchmarks.shapes import SPEC
@@ -28,7 +29,7 @@ def main():
         Decoder(SPEC, weights, kernels, Layout.of(SPEC)),
         FfnShard(SPEC, Layout.of(SPEC).shards[0], weights, kernels),
     )
-    cache = KvCache.allocate(SPEC, PAGES, 4096, "bfloat16", weights.device)
+    cache = KvCache.allocate(SPEC, Pools(PAGES), 4096, "bfloat16", weights.device)
     runner = Runner(decoder, cache, LocalRoute(shard, RowFormat.of(SPEC, "bfloat16"), BUDGET), BUDGET, 256, graphs=True)
     torch.cuda.synchronize()
     runner.activate()
@@ -40,7 +41,7 @@ def main():
         scheduler.apply(plan, launched.sampled.tolist())
 
     for label, streams, length in (("decode 1", 1, 1024), ("decode 64", 64, 1024), ("prefill 2048", 8, 2048)):
-        scheduler = Scheduler(PagePool(PAGES), 1, 256, BUDGET, prefix_caching=False)
+        scheduler = Scheduler(KvManager(Pools(PAGES), prefix_caching=False), 1, 256, BUDGET)
         scheduler.add(*(Request(torch.randint(30000, (length,)).tolist(), length + 100) for _ in range(streams)))
         step(scheduler)
         while label.startswith("decode") and any(r.unplanned > 1 for r in (*scheduler.waiting, *scheduler.running)):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,36 @@ _DEEPSEEK = {
     "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }
 _GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 2.0}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_SHARED = {
+    "moe_intermediate_size": 48,
+    "num_experts": 7,
+    "num_experts_per_tok": 2,
+    "shared_expert_intermediate_size": 48,
+}
+_LATENT = _DEEPSEEK | {"q_lora_rank": 48}
+# With few heads, many scores are zero, and which of those are picked is up to the sort.
+_INDEXED = _LATENT | {"index_topk": 24, "index_n_heads": 20, "index_head_dim": 24}
+_GEMMA = {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 35,
+    "head_dim": 16,
+    "global_head_dim": 48,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 8.0,
+    "tie_word_embeddings": False,
+}
+_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 2, "moe_intermediate_size": 48}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 # Each family's class in transformers, and settings that leave none of its features off.
 CONFIGS = {
     "llama": ("Llama", {"attention_bias": True, "head_dim": 24, "rope_parameters": _LLAMA3}),
@@ -72,8 +103,40 @@ CONFIGS = {
     "olmoe": ("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3, "clip_qkv": 2.0}),
     "qwen2-moe": ("Qwen2Moe", _QWEN_EXPERTS | {"shared_expert_intermediate_size": 176}),
     "deepseek-v2": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
-    "deepseek-v3": ("DeepseekV3", _DEEPSEEK | {"q_lora_rank": 48}),
+    "deepseek-v3": ("DeepseekV3", _LATENT),
+    "mistral": ("Mistral", {"sliding_window": 21, "head_dim": 24}),
+    "gpt-oss": (
+        "GptOss",
+        {"head_dim": 16, "sliding_window": 20, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"intermediate_size": 80, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "qwen3-next": ("Qwen3Next", _HYBRID | _SHARED | {"mlp_only_layers": [2]}),
+    "qwen3.5": ("Qwen3_5Text", _HYBRID | {"linear_conv_kernel_dim": 3, "attention_bias": True}),
+    "qwen3.5-moe": ("Qwen3_5MoeText", _HYBRID | _SHARED),
+    "glm4.5": (
+        "Glm4Moe",
+        {key: value for key, value in _DEEPSEEK.items() if re.search("expert|group|moe|routed", key)}
+        | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "glm4.7-flash": ("Glm4MoeLite", _LATENT | {"rope_interleave": False}),
+    "minimax-m2": (
+        "MiniMaxM2",
+        {"head_dim": 24, "num_local_experts": 7, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5},
+    ),
+    "deepseek-v3.2": ("DeepseekV32", _INDEXED),
+    "glm5": ("GlmMoeDsa", _INDEXED | {"indexer_types": ["full", "shared", "full"]}),
+    "kimi-k2.5": ("DeepseekV3", _LATENT | {"n_group": 1, "topk_group": 1}),
+    "gemma4": ("Gemma4Text", _GEMMA | {"attention_bias": True}),
+    "gemma4-moe": ("Gemma4Text", _GEMMA | _GEMMA_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
 }
+# These lie beside a vision tower: the whole model's class, and the tower's settings.
+WITH_VISION = {
+    "qwen3.5-moe": ("Qwen3_5Moe", {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}),
+    "kimi-k2.5": ("Kimi_K25", _TOWER),
+    "gemma4-moe": ("Gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+}
+# What gives a window to the families that mostly have none.
+WINDOWS = {"qwen2": _WINDOW, "qwen2-moe": _WINDOW, "qwen": _WINDOW, "mixtral": {"sliding_window": 21}}
 FAMILIES = [*CONFIGS, "step3"]
 
 
@@ -100,9 +163,19 @@ def save_checkpoint(family, folder, **changes):
         return str(folder)
     name, settings = CONFIGS[family]
     config = getattr(transformers, f"{name}Config")(**copy.deepcopy(COMMON | settings | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for tensor in model.state_dict().values():
-        if tensor.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up
+    if family in WITH_VISION:
+        name, tower = WITH_VISION[family]
+        parts = {"text_config": config, "vision_config": dict(tower), "tie_word_embeddings": False}
+        whole = getattr(transformers, f"{name}Config")(**parts, initializer_range=config.initializer_range)
+        model = getattr(transformers, f"{name}ForConditionalGeneration")(whole)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # a state must last, or no mistake in it would show
+            tensor.uniform_(-6, 0)
+        elif name.endswith("gate_up_proj_bias"):  # large enough to be clipped
+            tensor.normal_(0, 1).mul_(1 + 7 * (torch.rand_like(tensor) < 0.03))
+        elif tensor.dim() == 1 or name.endswith("bias"):  # they start at one or at zero, which would hide a mix-up
             tensor.add_(torch.randn_like(tensor) * 0.2)
     stored = model.state_dict()
     if family in ("qwen2-moe", "deepseek-v2"):  # stored as most real checkpoints are, and still served in float32
@@ -136,11 +209,16 @@ def random_prompts(*lengths, seed=0):
     return [chance.choices(range(4, VOCAB), k=length) for length in lengths]
 
 
+def load(name, **options):
+    [architecture] = transformers.AutoConfig.from_pretrained(name).architectures
+    return getattr(transformers, architecture).from_pretrained(name, **options)
+
+
 class Reference:
     """The model as transformers runs it, in float32 on the CPU."""
 
     def __init__(self, name):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        self.model = load(name, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def greedy(self, prompt, count):
@@ -163,7 +241,7 @@ def reference(name):
 def save_as_held(model, folder):
     """As transformers holds it in memory, with all of a layer's experts in two tensors."""
     save_tokenizer(folder)
-    transformers.AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder, save_original_format=False)
+    load(model).save_pretrained(folder, save_original_format=False)
     return str(folder)
 
 

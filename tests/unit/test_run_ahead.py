@@ -11,7 +11,7 @@ import torch
 
 from afmesh.attention.engine import Engine
 from afmesh.attention.ffn_client.colocated import LocalRoute
-from afmesh.attention.kvcache.pages import PagePool
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.runner.runner import Launched, Runner
 from afmesh.attention.sampling.grammars import Grammars
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
@@ -21,6 +21,7 @@ from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
 from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import open_weights
+from afmesh.spec.pools import Pools
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
@@ -62,10 +63,10 @@ def generate(model, pages, lanes, depth, chance, poison=None, damaged=()):
     )
     if poison is not None:
         decoder.embeddings = decoder.embeddings.index_fill(0, torch.tensor(poison), torch.nan)
-    cache = KvCache.allocate(spec, pages, 128, "float32", weights.device)
+    cache = KvCache.allocate(spec, Pools(pages), 128, "float32", weights.device)
     routes = [LocalRoute(shard, RowFormat.of(spec, "float32"), 24) for _ in range(lanes)]
     runners = [Runner(decoder, cache, route, 24, 8, graphs=False, depth=depth) for route in routes]
-    scheduler, logprobs = Scheduler(PagePool(pages), lanes, 8, 24, True), defaultdict(list)
+    scheduler, logprobs = Scheduler(KvManager(Pools(pages), True), lanes, 8, 24), defaultdict(list)
     requests = [
         make_request(p, given, Grammars(source, "", VOCAB)) for p, given in zip(PROMPTS, PROCESSORS * 2, strict=False)
     ]

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afmesh.attention.kvcache.pages import PagePool
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.scheduler.scheduler import MAX_ATTEMPTS, Request, Result, Scheduler, Scores, StepScores
 from afmesh.kernels.types import NO_TOKEN, PAGE
+from afmesh.spec.pools import Pools
 from afmesh.v1 import attention_pb2 as pb
 
 
@@ -55,7 +56,7 @@ class Device:
     chance=st.randoms(use_true_random=True),
 )
 def test_every_request_gets_its_own_tokens(shapes, pages, lanes, depth, sequences, budget, caching, chance):
-    scheduler, device = Scheduler(PagePool(pages), lanes, sequences, budget, caching), Device(lanes)
+    scheduler, device = Scheduler(KvManager(Pools(pages), caching), lanes, sequences, budget), Device(lanes)
     prompts = {
         Request([token] * length, length + count, priority=count % 3, group=token, cache_salt=bytes(length % 2)): [
             token
@@ -87,14 +88,14 @@ def test_every_request_gets_its_own_tokens(shapes, pages, lanes, depth, sequence
         if len(ended) == len(prompts) and not any(flying):
             break
     assert len(ended) == len(prompts)
-    assert scheduler.pool.free == pages
+    assert scheduler.cache.pool.free == pages
     for request, prompt in prompts.items():
         length = request.max_length if ended[request] == "length" else len(request.tokens)
         assert request.tokens == expected_tokens(prompt, length)
 
 
 def test_decode_comes_before_prefill_and_the_rest_of_the_budget_is_a_chunk():
-    scheduler = Scheduler(PagePool(100), 1, 8, 10, False)
+    scheduler = Scheduler(KvManager(Pools(100), False), 1, 8, 10)
     scheduler.add(Request([1], 9))
     scheduler.apply(scheduler.plan(0), [0])
     scheduler.add(Request([1] * 25, 30))
@@ -103,13 +104,13 @@ def test_decode_comes_before_prefill_and_the_rest_of_the_budget_is_a_chunk():
 
 def test_sequences_spread_over_the_lanes_and_no_lane_runs_empty():
     for count, expected in [(1, [1, 0, 0]), (2, [1, 1, 0]), (6, [2, 2, 2])]:
-        scheduler = Scheduler(PagePool(100), 3, 8, 10, False)
+        scheduler = Scheduler(KvManager(Pools(100), False), 3, 8, 10)
         scheduler.add(*(Request([1], 9) for _ in range(count)))
         assert [len(scheduler.plan(lane)) for lane in range(3)] == expected
 
 
 def test_the_lowest_priority_is_admitted_first_and_preempted_last():
-    scheduler = Scheduler(PagePool(2), 1, 8, 100, False)
+    scheduler = Scheduler(KvManager(Pools(2), False), 1, 8, 100)
     patient, first, second = Request([1], 9, priority=1), Request([1] * PAGE, 99), Request([1] * PAGE, 99)
     scheduler.add(patient)
     scheduler.apply(scheduler.plan(0), [0])
@@ -121,15 +122,15 @@ def test_the_lowest_priority_is_admitted_first_and_preempted_last():
 
 
 def test_a_step_is_not_retried_for_ever():
-    scheduler = Scheduler(PagePool(4), 1, 8, 10, False)
+    scheduler = Scheduler(KvManager(Pools(4), False), 1, 8, 10)
     scheduler.add(Request([1], 9))
     endings = [[result.finish_reason for result in scheduler.discard(scheduler.plan(0))] for _ in range(MAX_ATTEMPTS)]
     assert endings == [[]] * (MAX_ATTEMPTS - 1) + [["failed"]]
-    assert scheduler.pool.free == 4
+    assert scheduler.cache.pool.free == 4
 
 
 def test_a_newcomer_gets_the_next_free_place_even_from_preempted_choices():
-    scheduler = Scheduler(PagePool(4), 1, 4, 100, False)
+    scheduler = Scheduler(KvManager(Pools(4), False), 1, 4, 100)
     scheduler.add(*(Request([1] * PAGE, PAGE + 2, group="many") for _ in range(50)))
     scheduler.apply(scheduler.plan(0), [0] * 4)
     scheduler.add(newcomer := Request([1], 2))
@@ -141,24 +142,24 @@ def test_a_newcomer_gets_the_next_free_place_even_from_preempted_choices():
 @pytest.mark.parametrize("scored", [False, True])
 def test_logits_that_are_not_finite_end_a_prefill_and_leave_none_of_its_pages_cached(scored):
     """The damage shows in the second of four chunks, when the first is cached and the third is in flight."""
-    scheduler = Scheduler(PagePool(9), 1, 8, 2 * PAGE, True)
+    scheduler = Scheduler(KvManager(Pools(9), True), 1, 8, 2 * PAGE)
     prompt = list(range(8 * PAGE))
     scheduler.add(request := Request(list(prompt), 999, unscored=range(1, len(prompt) * scored)))
     scheduler.apply(scheduler.plan(0), [0])
     second, third = scheduler.plan(0), scheduler.plan(0)
-    assert scheduler.pool.lookup(request.page_hashes[0]) is not None
+    assert scheduler.cache.pool.lookup(request.page_hashes[0]) is not None
     scores = StepScores({request: Scores([0.0, 0.0], [], [], [3, 0])} if scored else {})
     assert scheduler.apply(second, [0 if scored else NO_TOKEN], scores) == [Result(request, None, "corrupted")]
-    assert scheduler.pool.free == 1
+    assert scheduler.cache.pool.free == 1
     assert scheduler.apply(third, [0]) == []
-    assert (scheduler.pool.free, scheduler.corrupted) == (9, 1)
-    assert [scheduler.pool.lookup(digest) for digest in request.page_hashes] == [None, None]
+    assert (scheduler.cache.pool.free, scheduler.corrupted) == (9, 1)
+    assert [scheduler.cache.pool.lookup(digest) for digest in request.page_hashes] == [None, None]
     scheduler.add(Request(prompt, 999))
     assert scheduler.plan(0)[0].start == 0
 
 
 def test_steps_go_on_without_a_request_that_awaits_its_mask():
-    scheduler = Scheduler(PagePool(4), 1, 4, 16, prefix_caching=False)
+    scheduler = Scheduler(KvManager(Pools(4), prefix_caching=False), 1, 4, 16)
     processors = LogitsProcessors(pb.LogitsProcessors(), [1], ())
     processors.mask, processors.matched = np.ones(1, np.int32), 1
     plain, wide = Request([1], 9), Request([1], 9, processors=processors)

@@ -1,15 +1,19 @@
 """The bundles of tensors that kernels take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from afmesh.kernels.fp8 import Fp8
-from afmesh.spec.model import Gating
+from afmesh.spec.model import SWIGLU, Activation, Gating
+from afmesh.spec.rope import Pairing
 from afmesh.spec.sizes import PAGE as PAGE
 
 NO_TOKEN = -1  # what is sampled from logits that are not all finite
+L2_EPS = 1e-6  # under the root, where the delta rule scales queries and keys to length one
+_NONE = torch.empty(0, dtype=torch.int32)
 
 
 class Panels(NamedTuple):
@@ -24,6 +28,22 @@ class Panels(NamedTuple):
 Matrix = Tensor | Fp8  # as it is read
 Prepared = Matrix | Panels  # as the device's kernels like it
 Matrices = Prepared | list[Tensor]  # one for each expert
+
+
+class ExpertForm(NamedTuple):
+    """What a layer's experts have besides their matrices."""
+
+    activation: Activation = SWIGLU
+    gate_up_bias: Tensor | None = None  # [experts, 2 * width] float32
+    down_bias: Tensor | None = None  # [experts, hidden] float32
+
+
+PLAIN = ExpertForm()
+
+
+class Rotary(NamedTuple):
+    angles: Tensor  # [positions, values that rotate] float32: cosines, then sines
+    pairing: Pairing = "halves"
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,21 @@ class PagedBatch:
     pages: Tensor
     decodes: int  # how many sequences have one new token
     longest_chunk: int  # the most new tokens of any other
+    window_slots: Tensor = _NONE  # as `slots` and `page_starts`, for windowed layers, whose pages are others
+    window_starts: Tensor = _NONE  # may be negative: only the pages within the window are listed
+    states: Tensor = _NONE  # [sequences, 2] the slots of its recurrent state before (-1: zeros) and after the step
+    window: int = 0
+    page: int = PAGE
+
+    def windowed(self, window: int) -> "PagedBatch":
+        return replace(self, slots=self.window_slots, page_starts=self.window_starts, window=window)
+
+    def picking(self, slots: Tensor, lengths: Tensor) -> "PagedBatch":
+        """Each token as a sequence of its own, whose context is the first `lengths` of its `slots` [tokens, most]."""
+        tokens, most = slots.shape
+        starts = torch.arange(tokens + 1, dtype=torch.int32, device=slots.device)
+        lists = starts, lengths, starts[:-1] * most, slots.flatten()
+        return PagedBatch(self.count, self.positions, self.slots, *lists, tokens, 1, page=1)
 
 
 class Routed(NamedTuple):
@@ -65,6 +100,7 @@ class Gate(NamedTuple):
     bias: Tensor | None = None  # [experts] float32
     ids: Tensor | None = None  # [experts, 2] int32, with a shared expert: see Layout.expert_ids
     shared_logit: bool = False
+    gains: Tensor | None = None  # [experts] float32: multiply the chosen experts' weights
 
 
 class Sampling(NamedTuple):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.types import PagedBatch, Routed
-from afmesh.models.attention import GroupedQueryAttention, LatentAttention
-from afmesh.models.gating import Router, aligned_rows
-from afmesh.models.kv_cache import KvCache
-from afmesh.models.matrices import MatrixReader
+from afmesh.models.gating import aligned_rows
+from afmesh.models.kv_cache import KvCache, Step
+from afmesh.models.layer_weights import with_offset
+from afmesh.models.layers import Layer, SandwichLayer
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.shards import Layout
@@ -44,17 +44,6 @@ class FfnPort(Protocol):
         """The FFN's output for the filled buffers, whose first `count` rows are real."""
 
 
-class _Layer:
-    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels, layout: Layout) -> None:
-        self.attention_norm, self.ffn_norm = (
-            weights.read(f"model.layers.{index}.{name}_layernorm.weight", (spec.hidden_size,))
-            for name in ("input", "post_attention")
-        )
-        kind = LatentAttention if spec.latent else GroupedQueryAttention
-        self.attention = kind(spec, index, MatrixReader(weights, kernels), kernels)
-        self.router = Router(spec, index, weights, kernels, layout) if spec.is_sparse(index) else None
-
-
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, layout: Layout) -> None:
         self.spec = spec
@@ -63,37 +52,27 @@ class Decoder:
         self.embeddings = aligned_rows(embeddings)
         self._head = kernels.prepare(self.embeddings if head is embeddings else aligned_rows(head))
         del embeddings, head  # they may have been copied
-        self._norm = weights.read("model.norm.weight", (spec.hidden_size,))
-        layers = weights.each_layer(range(spec.layers))
-        self._layers = [_Layer(spec, index, weights, kernels, layout) for index in layers]
+        self._norm = with_offset(weights.read("model.norm.weight", (spec.hidden_size,)), spec)
+        kind = SandwichLayer if spec.sandwich else Layer
+        self._layers = [kind(spec, index, weights, kernels, layout) for index in weights.each_layer(range(spec.layers))]
 
     def forward(
         self, tokens: Tensor, batch: PagedBatch, cache: KvCache, ffn: FfnPort, out: Tensor | None = None
     ) -> Pausing[Tensor]:
         """The tokens' final hidden states. Pauses wherever the FFN does, so that microbatches can interleave."""
-        spec, kernels, eps = self.spec, self.kernels, self.spec.norm_eps
-        x, scale = self.embeddings.index_select(0, tokens), spec.embedding_scale
+        kernels, eps, step = self.kernels, self.spec.norm_eps, Step(batch, cache)
+        x, scale = self.embeddings.index_select(0, tokens), self.spec.embedding_scale
         residual, normed = torch.zeros_like(x), torch.empty_like(x)
         for index, layer in enumerate(self._layers):
-            kernels.add_norm(x, scale, residual, layer.attention_norm, eps, normed)
-            x, scale = layer.attention.forward(normed, batch, cache.layers[index], cache.angles), spec.residual_scale
-
+            kernels.add_norm(x, scale, residual, layer.input_norm, eps, normed)
             routed = ffn.outbox(index, x.shape[0])
-            kernels.add_norm(x, scale, residual, layer.ffn_norm, eps, routed.hidden)
-            if layer.router is not None:
-                layer.router.choose(routed, batch.count)
-            else:
-                _choose_copies(routed, batch, ffn.copies)
+            layer.before_ffn(normed, residual, step, routed, ffn.copies)
             x = yield from ffn.exchange(index, routed, batch.count)
+            x, scale = layer.after_ffn(x, normed, residual), layer.output_scale
         return kernels.add_norm(x, scale, residual, self._norm, eps, normed if out is None else out)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.linear(hidden, self._head)[:, : self.spec.vocab_size].contiguous()
+        if cap := self.spec.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
-
-
-def _choose_copies(routed: Routed, batch: PagedBatch, copies: int) -> None:
-    """Spreads the tokens of a dense layer over the MLP's copies."""
-    if routed.experts.shape[1] > 1:
-        routed.experts.fill_(-1)
-    routed.experts[:, 0] = torch.where(batch.slots >= 0, batch.positions % copies, -1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Matrices, Matrix, Prepared, Routed
+from afmesh.kernels.types import ExpertForm, Matrices, Matrix, Prepared, Routed
 from afmesh.models.matrices import MatrixReader
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec, TensorNames
@@ -51,11 +51,40 @@ class _LayerReader:
 
         def read(projection: int) -> Matrix:
             name = names.expert.format(expert=expert, projection=names.projections[projection])
+            if names.transposed:
+                return self._reader.adopt(self._interleaved(name, projection, expert).T.contiguous())
             if fused and projection != _DOWN:
                 return self._read(name, projection, 2 * width, projection * width, *index)
             return self._read(name, projection, width, 0, *index)
 
         return read
+
+    def _interleaved(self, name: str, projection: int, expert: int) -> Tensor:
+        """The shard's slice [inputs, outputs] of a matrix that is stored so, with gate and up in turn."""
+        spec, weights, columns = self._spec, self._reader.weights, self._columns
+        if projection == _DOWN:
+            shape = spec.experts, spec.expert_width, spec.hidden_size
+            return weights.read(self._prefix + name, shape, expert, slice(columns.start, columns.stop))
+        shape, both = (
+            (spec.experts, spec.hidden_size, 2 * spec.expert_width),
+            slice(2 * columns.start, 2 * columns.stop),
+        )
+        return weights.read(self._prefix + name, shape, expert, slice(None), both)[:, projection::2]
+
+    def form(self) -> ExpertForm:
+        """Of an expert's slices, only the first adds the bias of its output."""
+        spec, shard, names = self._spec, self._shard, self._names
+        if not names.expert_bias:
+            return ExpertForm(spec.activation)
+
+        def read(projection: int, width: int, span: range) -> Tensor:
+            name = self._prefix + names.expert_bias.format(projection=names.projections[projection])
+            part = (slice(own.start, own.stop) for own in (shard.experts, span))
+            return self._reader.weights.read(name, (spec.experts, width), *part, dtype=torch.float32)
+
+        both = read(_GATE, 2 * spec.expert_width, range(2 * self._columns.start, 2 * self._columns.stop))
+        down = None if shard.tp_rank else read(_DOWN, spec.hidden_size, range(spec.hidden_size))
+        return ExpertForm(spec.activation, torch.cat([both[:, ::2], both[:, 1::2]], 1), down)
 
     def _joined(self, read: Callable[[int], Matrix], projections: tuple[int, ...]) -> Matrix:
         return read(*projections) if len(projections) == 1 else self._reader.join(list(map(read, projections)))
@@ -84,11 +113,13 @@ class FfnShard:
         # For each of the shard's experts, over all layers: the tokens that it got, and the batches that used it.
         self.load = torch.zeros((2, len(shard.served_ids(True))), dtype=torch.int64, device=weights.device)
         self._experts: dict[int, tuple[Matrices, Matrices]] = {}
+        self._forms: dict[int, ExpertForm] = {}
         self._dense: dict[int, tuple[Prepared, Prepared]] = {}
         for layer in weights.each_layer(shard.layers):
             reader = _LayerReader(spec, shard, layer, MatrixReader(weights, kernels))
             if spec.is_sparse(layer):
                 self._experts[layer] = kernels.stack(reader.experts(_GATE, _UP)), kernels.stack(reader.experts(_DOWN))
+                self._forms[layer] = reader.form()
             else:
                 self._dense[layer] = kernels.prepare(reader.dense(_GATE, _UP)), kernels.prepare(reader.dense(_DOWN))
 
@@ -99,9 +130,10 @@ class FfnShard:
         """[tokens, choices, hidden], for `sum_choices`. Experts are numbered from the shard's first."""
         kernels = self.kernels
         if layer in self._experts:
-            return kernels.experts(routed, *self._experts[layer], self.load)
+            return kernels.experts(routed, *self._experts[layer], self.load, self._forms[layer])
         gate_up, down = self._dense[layer]
-        return kernels.linear(kernels.swiglu(kernels.linear(routed.hidden, gate_up)), down)[:, None]
+        inner = kernels.activate(kernels.linear(routed.hidden, gate_up), self.spec.activation)
+        return kernels.linear(inner, down)[:, None]
 
     def forward(self, layer: int, routed: Routed) -> Tensor:
         return self.kernels.sum_choices(self.parts(layer, routed), routed.experts)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.types import Gate, Routed
+from afmesh.models.layer_weights import LayerWeights
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.shards import Layout
@@ -20,21 +21,24 @@ class Router:
     """A token uses the copy of the shared expert that lies with its first choice, so it visits no further shard."""
 
     def __init__(self, spec: ModelSpec, layer: int, weights: Weights, kernels: Kernels, layout: Layout) -> None:
-        prefix, names = f"model.layers.{layer}.", weights.names(spec)
-        rows = {names.router: spec.experts} | ({names.shared_gate: 1} if names.shared_gate else {})
-        matrix = aligned_rows(
-            torch.cat([weights.read(prefix + name, (n, spec.hidden_size)) for name, n in rows.items()])
-        )
+        own, names = LayerWeights(spec, layer, weights, kernels), weights.names(spec)
+        matrix = aligned_rows(torch.cat([own.tensor(name) for name in (names.router, names.shared_gate) if name]))
+        self._logit_bias = None
+        if names.router_logit_bias:
+            self._logit_bias = F.pad(own.tensor(names.router_logit_bias), (0, len(matrix) - spec.experts))
         self._matrix = matrix if spec.gating.float32 else kernels.prepare(matrix)
-        self._score = kernels.linear_in_float32 if spec.gating.float32 else kernels.linear
         self._kernels = kernels
-        bias = ids = None
-        if names.router_bias:
-            bias = weights.read(prefix + names.router_bias, (spec.experts,), dtype=torch.float32)
+        ids = None
         if spec.shared_pieces:
             ids = torch.tensor(layout.expert_ids(), dtype=torch.int32, device=weights.device)
-        self._gate = Gate(spec.gating, spec.experts, spec.top_k, bias, ids, bool(names.shared_gate))
+        bias, gains = own.floats(names.router_bias), own.floats(names.expert_gains)
+        self._gate = Gate(spec.gating, spec.experts, spec.top_k, bias, ids, bool(names.shared_gate), gains)
 
-    def choose(self, routed: Routed, count: Tensor) -> None:
-        """Fills in the experts and their weights. Tokens past `count` get none."""
-        self._kernels.gate(self._score(routed.hidden, self._matrix), count, self._gate, routed)
+    def choose(self, routed: Routed, count: Tensor, scored: Tensor | None = None) -> None:
+        """Fills in the experts and their weights, by `scored` or the hidden states. Tokens past `count` get none."""
+        kernels, x = self._kernels, routed.hidden if scored is None else scored
+        if self._gate.rule.float32:
+            logits = kernels.linear_in_float32(x, self._matrix)
+        else:
+            logits = kernels.linear(x, self._matrix, self._logit_bias)
+        kernels.gate(logits, count, self._gate, routed)

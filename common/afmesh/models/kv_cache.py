@@ -1,7 +1,8 @@
-"""The KV cache's memory, and the rotary angles of the positions that it can hold."""
+"""The KV cache's memory, the rotary angles of the positions that it can hold, and a step's view of both."""
 
 import math
 import mmap
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -9,32 +10,70 @@ from torch import Tensor
 
 from afmesh.kernels import fp8
 from afmesh.kernels.choice import require_fp8
-from afmesh.kernels.types import PAGE
+from afmesh.kernels.types import PAGE, PagedBatch, Rotary
+from afmesh.spec.mixers import Paged, Recurrent
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.rope import frequency_scales
+from afmesh.spec.pools import Pools
+from afmesh.spec.rope import Rope, frequency_scales
 
 
 @dataclass(frozen=True)
 class KvCache:
-    layers: list[Tensor]  # each [2, kv_heads, slots, head_dim], or [1, 1, slots, rank + head_dim] for latents
-    angles: Tensor  # [positions, head_dim] float32: cosines, then sines
+    layers: list[list[Tensor]]  # for each of a mixer's caches: [kinds, heads, slots, width], or [slots, *state]
+    rotaries: dict[Rope, Rotary]
+    positions: int
+    window: int
+    recurrent: bool
 
     @classmethod
-    def allocate(cls, spec: ModelSpec, pages: int, positions: int, dtype: str, device: torch.device) -> "KvCache":
+    def allocate(cls, spec: ModelSpec, pools: Pools, positions: int, dtype: str, device: torch.device) -> "KvCache":
         if dtype == "fp8":
             require_fp8(device, "--kv-cache-dtype fp8")
-        rope, dim = spec.rope, spec.head_dim
-        frequencies = (
-            1.0 / rope.theta ** (torch.arange(0, dim, 2).float() / dim) * torch.tensor(frequency_scales(rope, dim))
-        )
-        angles = torch.arange(positions).float()[:, None] * frequencies
-        kinds, heads, width = spec.kv_shape
-        stored = fp8.DTYPE if dtype == "fp8" else getattr(torch, dtype)
-        shape = spec.layers, kinds, heads, pages * PAGE, width
-        if device.type == "cpu":  # torch would use huge pages, and one token would then touch 2 MiB for every head
-            memory = torch.frombuffer(mmap.mmap(-1, math.prod(shape) * stored.itemsize, mmap.MAP_PRIVATE), dtype=stored)
-        else:
-            memory = torch.empty(shape, dtype=stored, device=device)
+
+        def memory(cache: Paged | Recurrent, count: int) -> Tensor:
+            if isinstance(cache, Recurrent):
+                return _empty((count, pools.bounded, *cache.shape), torch.float32, device)
+            shape = (
+                count,
+                cache.kinds,
+                cache.heads,
+                (pools.bounded if cache.window else pools.pages) * PAGE,
+                cache.width,
+            )
+            return _empty(shape, fp8.DTYPE if dtype == "fp8" else getattr(torch, dtype), device)
+
+        counts = Counter(cache for mixer in spec.mixers for cache in mixer.caches)
+        unused = {cache: iter(memory(cache, count)) for cache, count in counts.items()}
+        ropes = {rope for mixer in spec.mixers for rope in mixer.ropes}
         return cls(
-            list(memory.view(shape)), torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.attention_factor).to(device)
+            [[next(unused[cache]) for cache in mixer.caches] for mixer in spec.mixers],
+            {rope: Rotary(_angles(rope, positions).to(device), rope.pairing) for rope in ropes},
+            positions,
+            window=max(cache.window for cache in counts if isinstance(cache, Paged)),
+            recurrent=any(isinstance(cache, Recurrent) for cache in counts),
         )
+
+
+class Step:
+    """What the layers share while one microbatch goes through them."""
+
+    def __init__(self, batch: PagedBatch, cache: KvCache) -> None:
+        self.batch = batch
+        self.cache = cache
+        self.windowed = batch.windowed(cache.window) if cache.window else batch
+        self.picked = batch  # what the latest indexer lets each token see
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    # torch would use huge pages, and one token would then touch 2 MiB for every head.
+    return torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+
+
+def _angles(rope: Rope, positions: int) -> Tensor:
+    exponents = torch.arange(0, rope.dim, 2).float() / (rope.spaced_for or rope.dim)
+    angles = torch.arange(positions).float()[:, None] * (
+        1.0 / rope.theta**exponents * torch.tensor(frequency_scales(rope))
+    )
+    return torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.attention_factor)

@@ -58,6 +58,12 @@ class MatrixReader:
             return self._requantize(fp8.dequantize(matrix, torch.float32)[wanted])
         return Fp8(matrix.values[wanted].contiguous(), matrix.scales)
 
+    def adopt(self, matrix: torch.Tensor) -> Matrix:
+        """One that had to be rearranged after reading, in the format that `read` would have given."""
+        if not self.weights.convert_to_fp8:
+            return matrix
+        return fp8.quantize(matrix) if self._keep_fp8 else self._dequantized(fp8.quantize(matrix))
+
     def _requantize(self, matrix: torch.Tensor) -> Fp8:
         if not self.weights.convert_to_fp8:  # a matrix that was quantized at load has no published scales to keep
             _warn_once("some FP8 matrices are cut or joined inside a block, so they are rounded to FP8 a second time")

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import math
+import re
 import time
 import zlib
 from abc import ABC, abstractmethod
@@ -76,7 +77,7 @@ class Checkpoint(Weights):
         super().__init__(dtype, device, convert_to_fp8)
         self._source = source
         self._map = source.weight_map()
-        self._published = source.spec().names
+        self._spec = source.spec()
         self._paths: dict[str | None, Path] = {}
         self._open: dict[Path, Any] = {}
         self._sums: dict[str, int] = {}  # by the tensor and the part of it that was read
@@ -84,6 +85,10 @@ class Checkpoint(Weights):
     @functools.cached_property
     def _listed(self) -> Collection[str]:
         return tensor_names(self._source)
+
+    @functools.cached_property
+    def _names(self) -> TensorNames:
+        return self.names(self._spec)
 
     def names(self, spec: ModelSpec) -> TensorNames:
         return names_in(spec, self._listed)
@@ -99,7 +104,7 @@ class Checkpoint(Weights):
         return tables[0], tables[1]
 
     def _stored(self, name: str) -> Any:
-        name = stored_name(self._published, name)
+        name = stored_name(self._names, name)
         if (filename := self._map.get(name)) not in self._paths:  # the hub's client is slow to find a file
             self._paths[filename] = self._source.weight_file(self._map, name)
         path = self._paths[filename]
@@ -156,10 +161,10 @@ class DummyWeights(Weights):
         self._pool = pool.to(device, dtype).repeat(2)
 
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
-        if name.endswith("norm.weight"):
-            return torch.ones(shape, dtype=self.dtype, device=self.device)[part]
+        if re.search(r"(norm(_\d)?\.weight|scale|scalar)$", name):
+            return torch.ones(shape, dtype=dtype or self.dtype, device=self.device)[part]
         scale = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
-        if any(word in name for word in ("o_proj", "down_proj", "output_linear", ".w2.", "correction_bias")):
+        if any(word in name for word in ("o_proj", "out_proj", "down_proj", "output_linear", ".w2.", "bias")):
             scale *= 0.05
         if part and isinstance(part[0], int):  # one expert of a stack
             name, shape, part = f"{name}.{part[0]}", shape[1:], part[1:]

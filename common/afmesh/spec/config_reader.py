@@ -1,7 +1,7 @@
 """Reads a config.json and keeps track of the keys that no family has asked for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from afmesh.runtime.errors import StartupError
@@ -26,7 +26,7 @@ class ConfigReader:
         self._values = values
         self._prefix = prefix
         self._read: set[str] = set()
-        self._sections: list[ConfigReader] = []
+        self._sections: dict[str, ConfigReader] = {}
 
     def _take(self, names: str) -> tuple[str, Any]:
         """The first of several spellings, separated by spaces, that has a value."""
@@ -71,6 +71,24 @@ class ConfigReader:
             raise StartupError(f"config.json: {name} must be a list of integers, not {value!r}")
         return value or []
 
+    def kinds(self, names: str, layers: int, *supported: str) -> list[str]:
+        """A word for each layer, or nothing. A model may be cut to its first layers."""
+        self.only(names, *supported)
+        name, value = self._take(names)
+        if value is not None and not (isinstance(value, list) and len(value) >= layers):
+            raise StartupError(f"config.json: {name} must be a list with an entry for each of the {layers} layers")
+        return (value or [])[:layers]
+
+    def optional(self, names: str, default: int) -> int:
+        """A size that null switches off, giving zero."""
+        return self.get(names, 0 if self.has(names) else default, or_zero=True)
+
+    def has(self, names: str) -> bool:
+        return any(name in self._values for name in names.split())
+
+    def was_read(self, name: str) -> bool:
+        return name in self._read
+
     def only(self, names: str, *supported: Any) -> None:
         """Refuses a feature unless it is absent or has a supported value. A list must have only such values."""
         name, value = self._take(names)
@@ -89,12 +107,15 @@ class ConfigReader:
         """Accepts keys that have no effect, given what else was read."""
         self._take(names)
 
-    def section(self, names: str) -> "ConfigReader":
+    def section(self, names: str, default: Mapping[str, Any] | None = None) -> "ConfigReader":
+        """Asking again gives the same reader."""
         name, value = self._take(names)
         if value is not None and not isinstance(value, dict):
             raise StartupError(f"config.json: {name} must be an object, not {value!r}")
-        self._sections.append(ConfigReader(value or {}, f"{name}."))
-        return self._sections[-1]
+        return self._sections.setdefault(name, ConfigReader(value or default or {}, f"{name}."))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     @property
     def empty(self) -> bool:
@@ -105,7 +126,7 @@ class ConfigReader:
         own = [
             self._prefix + name
             for name, value in self._values.items()
-            if value is not None and value is not False
+            if value is not None and value is not False and value != {}
             if not (name in self._read or name in _IGNORED or name.startswith("_") or name.endswith(_IGNORED_SUFFIXES))
         ]
-        return own + [name for section in self._sections for name in section.unread()]
+        return own + [name for section in self._sections.values() for name in section.unread()]

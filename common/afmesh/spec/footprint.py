@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from afmesh.runtime.config import EngineConfig
+from afmesh.spec.mixers import Latent
 from afmesh.spec.model import DTYPE_BYTES, ModelSpec
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Shard
-from afmesh.spec.sizes import MAX_ROWS
+from afmesh.spec.sizes import INDEX_BYTES, MAX_ROWS
 
 PROCESS_BYTES = 900 << 20  # a process's CUDA context, libraries and graphs
 LOGIT_ROWS = 64  # the most rows of logits that are held in float32 at once
@@ -49,13 +50,15 @@ def _link_bytes(row: RowFormat, tokens: int) -> int:
 
 
 def working_bytes(spec: ModelSpec, dtype: str, tokens: int, sequences: int, colocated: bool) -> int:
-    """A generous bound on a step's activations and logits, eager and in graphs."""
-    kinds, kv_heads, width = spec.kv_shape
-    per_token = 8 * spec.hidden_size + 3 * (spec.heads + kinds * kv_heads) * width
+    """A generous bound on a step's activations and logits, eager and in graphs, and on the rotary angles."""
+    mixers = [mixer for mixer, _ in spec.mixer_kinds]
+    per_token = 8 * spec.hidden_size + 3 * (max(mixer.activations for mixer in mixers) + spec.side_width)
     if colocated:
         per_token += spec.choices * (spec.hidden_size + 3 * spec.expert_width) + 3 * spec.dense_width
     logits = spec.vocab_size * (DTYPE_BYTES[dtype] * sequences + 4 * LOGIT_ROWS)
-    return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits
+    angles = 4 * spec.max_positions * sum(rope.dim for rope in {rope for mixer in mixers for rope in mixer.ropes})
+    scores = 2 * INDEX_BYTES * any(isinstance(mixer, Latent) and mixer.top_k > 0 for mixer in mixers)
+    return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits + angles + scores
 
 
 def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
@@ -63,7 +66,3 @@ def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
     width = sparse * len(shard.served_ids(True)) * len(shard.columns(spec.expert_width))
     width += (len(shard.layers) - sparse) * len(shard.columns(spec.dense_width))
     return 3 * spec.hidden_size * width * DTYPE_BYTES["fp8" if spec.fp8 else dtype]
-
-
-def kv_bytes_per_token(spec: ModelSpec, kv_dtype: str) -> int:
-    return spec.kv_values_per_token * DTYPE_BYTES[kv_dtype]

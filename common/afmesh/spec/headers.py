@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from afmesh.runtime.errors import StartupError
+from afmesh.spec.mixers import Shape
 from afmesh.spec.source import ModelSource
-from afmesh.spec.tensors import Shape
 
 log = logging.getLogger(__name__)
 

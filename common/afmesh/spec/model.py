@@ -1,11 +1,15 @@
 """A model's shape, in the terms that the shared blocks use. Reading it needs no torch."""
 
-import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
 
 from afmesh.runtime.errors import StartupError
+from afmesh.spec.mixers import Attention, Latent, Mixer
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+FUSED = "gate_up_proj", "gate_up_proj", "down_proj"  # the projections, where one tensor holds gate and up
 
 
 @dataclass(frozen=True)
@@ -13,40 +17,32 @@ class TensorNames:
     """Where a family keeps a layer's tensors, below `model.layers.N.`."""
 
     root: str = "model."  # replaces that `model.` where the language model is part of a multimodal one
-    # A low-rank query's down projection, norm and up projection.
-    query: tuple[str, str, str] = ("q_a_proj", "q_a_layernorm", "q_b_proj")
+    head: str = "lm_head.weight"  # not below the root
     router: str = "mlp.gate.weight"
+    router_logit_bias: str = ""
     router_bias: str = ""  # steers the choice of experts, but not their weights
+    router_norm: str = ""  # if set, the router has a norm of its own, whose result is also divided by sqrt(hidden)
+    expert_gains: str = ""  # multiply the chosen experts' weights
     # Without {expert}, a tensor holds all experts. Where gate and up have one name, gate lies above up.
     expert: str = "mlp.experts.{expert}.{projection}.weight"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of `expert`
+    expert_bias: str = ""  # a pattern like `expert`
+    transposed: bool = False  # whether an expert's matrices are [inputs, outputs], with gate and up in turn
     dense: str = "mlp.{projection}.weight"
     shared: str = "mlp.shared_experts.{projection}.weight"
     shared_gate: str = ""  # its sigmoid weighs the shared expert
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Rotary positions. Scaling divides the lowest frequencies by `factor`, keeps the highest, and ramps between."""
+class Activation(NamedTuple):
+    """g * sigmoid(g * (slope + cubic * g^2)) * (up + shift), where g is the gate. The defaults are SwiGLU."""
 
-    theta: float
-    scaling: str = "default"  # or llama3, or yarn
-    factor: float = 1.0
-    original_max_positions: int = 0
-    rotations: tuple[float, float] = (0.0, 0.0)  # of a pair over the original context, at the two ends of the ramp
-    truncate: bool = True  # whether YaRN rounds the ramp's ends to whole pairs
-    attention_factor: float = 1.0  # multiplies the cosines and sines
-    mscale_all_dim: float = 1.0  # what latent attention applies to the dimensions that do not rotate as well
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = 0.0  # if set, the gate is first clipped from above, and up from both sides
+    shift: float = 0.0
 
 
-@dataclass(frozen=True)
-class Latent:
-    """Attention that caches one compressed vector for each token, and one rotary key of `head_dim`."""
-
-    rank: int
-    nope_dim: int  # the part of a query or key that has no rotary position
-    value_dim: int
-    interleaved: bool  # whether the dimensions that rotate together are neighbours
+SWIGLU = Activation()
 
 
 @dataclass(frozen=True)
@@ -67,38 +63,61 @@ class ModelSpec:
     architecture: str = ""
     vocab_size: int  # the width of the logits, which need not be the tokenizer's size
     hidden_size: int
-    layers: int
+    mixers: tuple[Mixer, ...]  # one for each layer
     max_positions: int
     checkpoint_dtype: str
     fp8: bool = False  # whether the layers' matrices are block-scaled FP8
     norm_eps: float
+    norm_offset: float = 0.0  # is added to the stored weights of the layers' and the heads' norms
+    sandwich: bool = False  # whether the mixer's and the FFN's outputs are normed too, and a layer's result is scaled
     tied_embeddings: bool
 
-    heads: int
-    kv_heads: int
-    head_dim: int  # the dimensions that rotate
-    rope: Rope
-    attention_scale: float
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: str = ""  # "head": over each head. "whole": over all heads together
-    clip_qkv: float = 0.0  # if set, queries, keys and values are clipped to it
-    query_rank: int = 0  # if set, queries pass through this width and a norm
-    latent: Latent | None = None
-
+    activation: Activation = SWIGLU
     dense_width: int = 0
     sparse_layers: tuple[int, ...] = ()
     experts: int = 0
     expert_width: int = 0
     shared_width: int = 0  # of the expert that every token uses
+    side_width: int = 0  # of an MLP that is normed apart from the experts, and so runs on the attention worker
     top_k: int = 1
     gating: Gating = Gating()
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies attention's and the FFN's output before it joins the residual
     logit_scale: float = 1.0
+    logit_cap: float = 0.0  # if set, tanh keeps the logits within it
     names: TensorNames = TensorNames()
     picture_token: int | None = None  # stands for a picture in a prompt, if the model takes any
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """The planner looks a spec up very often."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @property
+    def layers(self) -> int:
+        return len(self.mixers)
+
+    @cached_property
+    def mixer_kinds(self) -> list[tuple[Mixer, int]]:
+        """Each distinct mixer, and how many layers have it."""
+        return list(Counter(self.mixers).items())
+
+    @cached_property
+    def attention(self) -> Attention:
+        """The last layer's that has any. In a model of several kinds, that is one which sees the whole context."""
+        return next(mixer for mixer in reversed(self.mixers) if isinstance(mixer, Attention))
+
+    @property
+    def latent(self) -> Latent | None:
+        return self.attention if isinstance(self.attention, Latent) else None
+
+    @property
+    def clip_qkv(self) -> float:
+        return getattr(self.attention, "clip_qkv", 0.0)
 
     def is_sparse(self, layer: int) -> bool:
         return layer in self.sparse_layers
@@ -116,28 +135,18 @@ class ModelSpec:
         """The experts that a token visits in a layer."""
         return self.top_k + self.shared_pieces
 
-    @property
-    def kv_shape(self) -> tuple[int, int, int]:
-        """What a layer caches for a token: (keys and values, or the one latent; heads; width)."""
-        return (1, 1, self.latent.rank + self.head_dim) if self.latent else (2, self.kv_heads, self.head_dim)
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return self.layers * math.prod(self.kv_shape)
-
-    @property
+    @cached_property
     def projection_parameters(self) -> int:
-        """Of one layer's attention."""
-        key_dim = self.head_dim + (self.latent.nope_dim if self.latent else 0)
-        value_dim = self.latent.value_dim if self.latent else self.head_dim
-        hidden, queries = self.hidden_size, self.heads * key_dim
-        total = self.query_rank * (hidden + queries) if self.query_rank else hidden * queries
-        return total + hidden * (math.prod(self.kv_shape) + self.heads * value_dim) + self._expansion_parameters
+        """Of the matrices that an attention worker has for a layer, on average, less the router."""
+        own = sum(count * mixer.parameters(self.hidden_size) for mixer, count in self.mixer_kinds)
+        return own // self.layers + 3 * self.hidden_size * self.side_width
 
-    @property
-    def _expansion_parameters(self) -> int:
-        latent = self.latent
-        return latent.rank * self.heads * (latent.nope_dim + latent.value_dim) if latent else 0
+    def cache_traffic(self, context: int, kv_dtype: str) -> int:
+        """The bytes of cache that one new token moves, in all layers."""
+        return sum(count * mixer.traffic(context, DTYPE_BYTES[kv_dtype]) for mixer, count in self.mixer_kinds)
+
+    def cache_flops(self, context: int) -> int:
+        return sum(count * mixer.flops(context) for mixer, count in self.mixer_kinds)
 
     @property
     def attention_parameters(self) -> int:
@@ -147,14 +156,16 @@ class ModelSpec:
 
     def attention_flops(self, tokens: int, context: int) -> int:
         """At most, in all layers, for tokens that each see `context` others."""
-        return 2 * tokens * (self.attention_parameters + 2 * self.layers * self.heads * self.kv_shape[2] * context)
+        return tokens * (2 * self.attention_parameters + self.cache_flops(context))
 
     def ffn_flops(self, tokens: int) -> int:
         """At most, in one layer."""
         return 6 * tokens * self.hidden_size * max(self.dense_width, self.choices * self.expert_width)
 
     def attention_bytes(self, dtype: str) -> int:
-        in_fp8 = self.fp8 * self.layers * (self.projection_parameters - self._expansion_parameters)
+        latent = self.attention  # its expansion is never kept in FP8
+        wide = latent.rank * latent.heads * (latent.nope_dim + latent.value_dim) if isinstance(latent, Latent) else 0
+        in_fp8 = self.fp8 * self.layers * (self.projection_parameters - wide)
         return in_fp8 + (self.attention_parameters - in_fp8) * DTYPE_BYTES[dtype]
 
     def dtype_on(self, gpu: bool) -> str:

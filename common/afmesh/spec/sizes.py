@@ -7,3 +7,4 @@ MAX_FRAMES = 128  # in one batch of an FFN worker
 MAX_ROWS = 8192  # in one batch of an FFN worker, though a single frame may have more
 MAX_GRAPH_SEQUENCES = 512  # in the largest microbatch that an attention worker runs as a CUDA graph
 MAX_CAPACITY = 65536  # rows in a frame
+INDEX_BYTES = 256 << 20  # the most that an indexer's scores take at once

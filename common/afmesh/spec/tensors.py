@@ -6,40 +6,45 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from afmesh.runtime.errors import StartupError
-from afmesh.spec.model import ModelSpec, TensorNames
+from afmesh.spec.mixers import Shape
+from afmesh.spec.model import FUSED, ModelSpec, TensorNames
 
 log = logging.getLogger(__name__)
 
-Shape = tuple[int, ...]
-
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ROOTS = "model.", "model.language_model."  # where transformers holds a language model, alone or beside a vision tower
 _SHOWN = 6  # kinds of tensor, in a message
 
 
 def stored_name(names: TensorNames, name: str) -> str:
-    return names.root + name.removeprefix("model.") if name.startswith("model.") else name
+    return names.root + name.removeprefix("model.") if name.startswith("model.") else names.head
 
 
 def names_in(spec: ModelSpec, stored: Collection[str]) -> TensorNames:
     """The publisher's, or those of a model that transformers saved as it holds it: all experts in two tensors."""
-    for block in ("mlp", "block_sparse_moe") if spec.sparse_layers else ():
-        layer = f"{spec.names.root}layers.{spec.sparse_layers[0]}."
+    names = spec.names
+    root = next((root for root in (names.root, *_ROOTS) if f"{root}norm.weight" in stored), names.root)
+    names = replace(names, root=root, head=HEAD if HEAD in stored else names.head)
+    for block in ("mlp", "block_sparse_moe") if spec.sparse_layers and not names.transposed else ():
+        layer = f"{root}layers.{spec.sparse_layers[0]}."
         if f"{layer}{block}.experts.gate_up_proj" in stored:
             routers = f"{block}.gate.weight", f"{block}.router.weight"
             return replace(
-                spec.names,
+                names,
                 expert=f"{block}.experts.{{projection}}",
-                projections=("gate_up_proj", "gate_up_proj", "down_proj"),
-                router=next((name for name in routers if layer + name in stored), spec.names.router),
+                projections=FUSED,
+                router=next((name for name in routers if layer + name in stored), names.router),
+                router_bias=names.router_bias and f"{block}.{names.router_bias.partition('.')[2]}",
             )
-    return spec.names
+    return names
 
 
 def tables_in(spec: ModelSpec, stored: Collection[str]) -> list[str]:
     """The embeddings and the output head. Of two that are tied, either or both may be stored."""
     if not spec.tied_embeddings:
         return [EMBEDDINGS, HEAD]
-    return [name for name in (EMBEDDINGS, HEAD) if stored_name(spec.names, name) in stored] or [EMBEDDINGS]
+    names = names_in(spec, stored)
+    return [name for name in (EMBEDDINGS, HEAD) if stored_name(names, name) in stored] or [EMBEDDINGS]
 
 
 def expected_tensors(spec: ModelSpec, stored: Collection[str]) -> dict[str, Shape]:
@@ -48,32 +53,28 @@ def expected_tensors(spec: ModelSpec, stored: Collection[str]) -> dict[str, Shap
     shapes: dict[str, Shape] = dict.fromkeys(tables_in(spec, stored), (spec.vocab_size, spec.hidden_size))
     shapes["model.norm.weight"] = (spec.hidden_size,)
     for layer in range(spec.layers):
-        own = [(f"{name}_layernorm.weight", (spec.hidden_size,)) for name in ("input", "post_attention")]
-        attention = ((f"self_attn.{name}", shape) for name, shape in _attention(spec))
         ffn = _experts(spec, names) if spec.is_sparse(layer) else _mlp(spec, names.dense, spec.dense_width)
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in (*own, *attention, *ffn)}
+        own = attention_tensors(spec, names, layer) | dict(ffn)
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
     return {stored_name(names, name): shape for name, shape in shapes.items()}
 
 
-def _attention(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
-    latent, hidden, rank, keys = spec.latent, spec.hidden_size, spec.query_rank, spec.kv_heads * spec.head_dim
-    queries = spec.heads * (spec.head_dim + (latent.nope_dim if latent else 0))
-    down, norm, up = spec.names.query
-    inputs = {down: rank} if rank else {"q_proj": queries}
-    inputs |= {"kv_a_proj_with_mqa": latent.rank + spec.head_dim} if latent else {"k_proj": keys, "v_proj": keys}
-    weights: dict[str, Shape] = {name: (rows, hidden) for name, rows in inputs.items()}
-    weights["o_proj"] = hidden, spec.heads * (latent.value_dim if latent else spec.head_dim)
-    if rank:
-        weights |= {norm: (rank,), up: (queries, rank)}
-    if latent:
-        expanded = spec.heads * (latent.nope_dim + latent.value_dim)
-        weights |= {"kv_a_layernorm": (latent.rank,), "kv_b_proj": (expanded, latent.rank)}
-    if spec.qk_norm:
-        sizes = (queries, keys) if spec.qk_norm == "whole" else (spec.head_dim, spec.head_dim)
-        weights |= {"q_norm": sizes[:1], "k_norm": sizes[1:]}
-    biases = (inputs if spec.qkv_bias else {}) | ({"o_proj": hidden} if spec.out_bias else {})
-    yield from ((f"{name}.weight", shape) for name, shape in weights.items())
-    yield from ((f"{name}.bias", (size,)) for name, size in biases.items())
+def attention_tensors(spec: ModelSpec, names: TensorNames, layer: int) -> dict[str, Shape]:
+    """What an attention worker reads of a layer, by the names within it."""
+    hidden, mixer = spec.hidden_size, spec.mixers[layer]
+    shapes = {f"{mixer.block}.{name}": shape for name, shape in mixer.tensors(hidden).items()}
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    if spec.sandwich:
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        shapes["layer_scalar"] = (1,)
+    if spec.side_width:
+        norms += ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+        shapes |= _mlp(spec, names.dense, spec.side_width)
+    if spec.is_sparse(layer):
+        shapes |= {names.router: (spec.experts, hidden), names.shared_gate: (1, hidden), names.router_norm: (hidden,)}
+        shapes |= dict.fromkeys((names.router_logit_bias, names.router_bias, names.expert_gains), (spec.experts,))
+        shapes.pop("", None)
+    return shapes | {f"{name}.weight": (hidden,) for name in norms}
 
 
 def _mlp(
@@ -85,18 +86,16 @@ def _mlp(
 
 
 def _experts(spec: ModelSpec, names: TensorNames) -> Iterator[tuple[str, Shape]]:
-    yield names.router, (spec.experts, spec.hidden_size)
-    if names.router_bias:
-        yield names.router_bias, (spec.experts,)
-    if names.shared_gate:
-        yield names.shared_gate, (1, spec.hidden_size)
     if spec.shared_width:
         yield from _mlp(spec, names.shared, spec.shared_width)
     for name, shape in _mlp(spec, names.expert, spec.expert_width, names.projections):
         if "{expert}" in name:
             yield from ((name.format(expert=expert), shape) for expert in range(spec.experts))
         else:
-            yield name, (spec.experts, *shape)
+            yield name, (spec.experts, *(reversed(shape) if names.transposed else shape))
+    if names.expert_bias:
+        biases = _mlp(spec, names.expert_bias, spec.expert_width, names.projections)
+        yield from ((name, (spec.experts, shape[0])) for name, shape in biases)
 
 
 def check_tensors(spec: ModelSpec, stored: Mapping[str, Shape | None]) -> None:

@@ -12,7 +12,7 @@ from afmesh.attention.engine import Engine
 from afmesh.attention.ffn_client.colocated import LocalRoute
 from afmesh.attention.ffn_client.pool import FfnPool
 from afmesh.attention.kvcache import sizing
-from afmesh.attention.kvcache.pages import PagePool
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.progress import Progress
 from afmesh.attention.runner.runner import AnyRoute, Runner
 from afmesh.attention.sampling.grammars import Grammars
@@ -25,6 +25,7 @@ from afmesh.runtime import telemetry
 from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
 from afmesh.spec.footprint import attention_footprint, colocated_footprint
+from afmesh.spec.pools import seats_for
 from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
 from afmesh.v1.monitor_pb2 import Measurements
 from afmesh.worker.base import Worker
@@ -65,14 +66,16 @@ class AttentionWorker:
         await worker.prove_weights("attention")
 
         kv_dtype = worker.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        pages, max_length = sizing.fit_pool(spec, kv_dtype, await self._pool_bytes(), self._mesh.config.max_model_len)
+        size, asked = await self._pool_bytes(), self._mesh.config.max_model_len
+        pools, max_length = sizing.fit_pool(spec, kv_dtype, size, asked, config.max_num_seqs, self._tokens)
+        cache = await worker.load(lambda: KvCache.allocate(spec, pools, max_length, kv_dtype, worker.device))
+        sequences = min(config.max_num_seqs, seats_for(pools.bounded)) if cache.recurrent else config.max_num_seqs
         lanes = self._microbatches()
         self._mesh.announce(microbatches=lanes)
         budget = max(self._tokens // lanes, 1)
 
         def make_runners() -> list[Runner]:
-            cache = KvCache.allocate(spec, pages, max_length, kv_dtype, worker.device)
-            seats = -(-config.max_num_seqs // lanes)
+            seats = -(-sequences // lanes)
             runners = [
                 Runner(decoder, cache, route, budget, seats, worker.graphs, trace_layers=config.trace_layers)
                 for route in self._routes(lanes, budget)
@@ -82,7 +85,7 @@ class AttentionWorker:
             return runners
 
         runners = await worker.load(make_runners)
-        scheduler = Scheduler(PagePool(pages), lanes, config.max_num_seqs, budget, config.enable_prefix_caching)
+        scheduler = Scheduler(KvManager(pools, config.enable_prefix_caching, cache.window), lanes, sequences, budget)
         blocked = self._pool.missing if self._pool else lambda: ""
         service = self.service = AttentionService(
             worker.thread, scheduler, grammars, spec.vocab_size, max_length, blocked
@@ -151,8 +154,8 @@ class AttentionWorker:
             "attention_corrupted_requests_total": scheduler.corrupted,
             "attention_requests_running": len(scheduler.running),
             "attention_requests_waiting": len(scheduler.waiting),
-            "attention_kv_pages": scheduler.pool.size,
-            "attention_kv_pages_used": scheduler.pool.size - scheduler.pool.free,
+            "attention_kv_pages": scheduler.cache.pool.size,
+            "attention_kv_pages_used": round(scheduler.cache.used * scheduler.cache.pool.size),
         }
         if self._shard is not None:
             values["ffn_batches_total"] = engine.steps * self._worker.spec.layers

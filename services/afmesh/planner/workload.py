@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from afmesh.planner.config import PlanConfig, PlanError
-from afmesh.spec.footprint import kv_bytes_per_token
+from afmesh.spec.mixers import GroupedQuery
 from afmesh.spec.model import DTYPE_BYTES, ModelSpec
+from afmesh.spec.pools import CacheBytes
 from afmesh.spec.rows import RowFormat
+from afmesh.spec.sizes import PAGE
 
 CONTEXT_SPREAD = 0.5  # the standard deviation of the sequences' lengths, over their mean
+_FAR = 1 << 40  # a context past every window
 _MAX_LAYERS = 512
 _MAX_EXPERTS = 2048
 
@@ -48,25 +51,36 @@ class Workload:
         """Of one value in a matrix."""
         return DTYPE_BYTES["fp8" if self.as_held(has_fp8).fp8 else self.dtype]
 
-    @property
-    def cached_bytes(self) -> int:
-        """What one layer keeps of one token."""
-        return kv_bytes_per_token(self.spec, self.kv_dtype) // self.spec.layers
+    @cached_property
+    def cache(self) -> CacheBytes:
+        return CacheBytes.of(self.spec, self.kv_dtype)
 
     @property
-    def cached_flops(self) -> int:
-        """One layer's work on one token of context: its score, and its part of the weighted sum."""
-        spec = self.spec
-        key = spec.kv_shape[2]
-        return 2 * spec.heads * (key + (spec.latent.rank if spec.latent else key))
+    def kv_heads(self) -> int:
+        """The most ways in which tensor parallelism divides the cache. Beyond that, it is copied."""
+        return attention.kv_heads if isinstance(attention := self.spec.attention, GroupedQuery) else 1
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every layer reads all of the context, so that a token of it costs the same at any length."""
+        return self.spec.cache_traffic(_FAR, self.kv_dtype) * PAGE == _FAR * self.cache.page
+
+    @cached_property
+    def cached_bytes(self) -> float:
+        """What one layer moves for one token of context, on average."""
+        return self.spec.cache_traffic(self.context, self.kv_dtype) / (self.spec.layers * self.context)
+
+    @cached_property
+    def cached_flops(self) -> float:
+        return self.spec.cache_flops(self.context) / (self.spec.layers * self.context)
 
     def per_token(self) -> dict[str, int]:
         """Over all layers, without the embeddings, the output head and the choice of experts."""
         spec = self.spec
         widths = {True: spec.top_k * spec.expert_width + spec.shared_width, False: spec.dense_width}
         return {
-            "kv_bytes": spec.layers * self.context * self.cached_bytes,
-            "attention_flops": spec.layers * self.context * self.cached_flops,
+            "kv_bytes": spec.cache_traffic(self.context, self.kv_dtype),
+            "attention_flops": spec.cache_flops(self.context),
             "linear_flops": spec.layers * 2 * spec.projection_parameters,
             "ffn_flops": sum(layers * 2 * 3 * spec.hidden_size * widths[sparse] for sparse, layers in self.layer_kinds),
         }

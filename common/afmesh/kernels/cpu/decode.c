@@ -11,7 +11,8 @@ typedef struct {
     const float *q, *keys; /* [tokens, heads, width], and [kv_heads, slots, width] */
     float *out;            /* as q, and zero. Only the first `value_width` columns are written */
     const int32_t *starts, *lengths, *page_starts, *pages;
-    int64_t sequences, heads, kv_heads, width, value_width, slots, page;
+    const float *sinks; /* [heads], or none */
+    int64_t sequences, heads, kv_heads, width, value_width, slots, page, window;
     int64_t values_at; /* counted from `keys` */
     double scale;
 } Decodes;
@@ -40,11 +41,15 @@ static void attend_block(const void *job, int64_t unit, int64_t next) {
     const int64_t kv_head = unit / blocks % own.kv_heads, sequence = unit / blocks / own.kv_heads;
     const int64_t length = own.lengths[sequence];
     const int64_t place = (own.starts[sequence] * own.heads + kv_head * group + first) * width;
-    const int32_t *page = own.pages + own.page_starts[sequence];
-    float peak[QUERIES], total[QUERIES] = {0}, odds[own.page];
-    for (int64_t query = 0; query < queries; query++) peak[query] = -INFINITY;
-    for (int64_t done = 0; done < length; done += own.page, page++) {
-        const int64_t count = MIN(own.page, length - done), at = (kv_head * own.slots + *page * own.page) * width;
+    float peak[QUERIES], total[QUERIES], odds[own.page];
+    for (int64_t query = 0; query < queries; query++) {
+        peak[query] = own.sinks ? own.sinks[kv_head * group + first + query] : -INFINITY;
+        total[query] = own.sinks != NULL;
+    }
+    for (int64_t done = own.window ? MAX(length - own.window, 0) : 0, count; done < length; done += count) {
+        const int64_t page = own.pages[own.page_starts[sequence] + done / own.page];
+        const int64_t at = (kv_head * own.slots + page * own.page + done % own.page) * width;
+        count = MIN(own.page - done % own.page, length - done);
         for (int64_t query = 0; query < queries; query++) {
             const float before = peak[query];
             for (int64_t row = 0; row < count; row++) {

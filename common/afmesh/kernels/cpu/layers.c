@@ -27,21 +27,38 @@ int64_t linear(int64_t threads, const Matrix *matrix, int64_t rows, int64_t n, i
     return 1;
 }
 
-typedef struct { const float *both, *weights; const int64_t *pairs; int64_t width; float *out; } Activation;
+typedef struct {
+    float slope, cubic, limit, shift; /* as in spec/model.py */
+    const float *both, *bias, *weights;
+    const int32_t *chosen;
+    const int64_t *pairs;
+    int64_t width;
+    float *out;
+} Activation;
 
-/* A pair's row of gates and ups becomes silu(gate) * up, times the pair's weight. */
+INLINE Floats at_most(Floats x, float limit) {
+    const Words over = (Words)(x > limit);
+    return (Floats)(((Words)x & ~over) | ((Words)((Floats){0} + limit) & over));
+}
+
+/* Joins a pair's row of gates and ups, and multiplies that by the pair's weight. */
 static void activate(const void *job, int64_t row, int64_t next) {
     const Activation own = *(const Activation *)job;
     const float *gates = own.both + 2 * row * own.width, weight = own.weights[own.pairs[row]];
+    const float *bias = own.bias ? own.bias + 2 * own.chosen[own.pairs[row]] * own.width : NULL;
     for (int64_t i = 0; i < own.width; i += LANES) {
         const int64_t lanes = MIN(LANES, own.width - i);
-        const Floats gate = load_lanes(gates + i, lanes), up = load_lanes(gates + own.width + i, lanes);
-        store_lanes(own.out + row * own.width + i, gate / (1 + exp_lanes(-gate)) * up * weight, lanes);
+        Floats gate = load_lanes(gates + i, lanes), up = load_lanes(gates + own.width + i, lanes);
+        if (bias) gate += load_lanes(bias + i, lanes), up += load_lanes(bias + own.width + i, lanes);
+        if (own.limit) gate = at_most(gate, own.limit), up = -at_most(-at_most(up, own.limit), own.limit);
+        gate /= 1 + exp_lanes(-gate * (own.slope + own.cubic * gate * gate));
+        store_lanes(own.out + row * own.width + i, gate * (up + own.shift) * weight, lanes);
     }
 }
 
 /* `chosen` and `weights` have a value, and `out` a row, for each pair of a token and a choice. `load`: [2, groups]. */
-int64_t experts(int64_t threads, const Matrix *gate_up, const Matrix *down, int64_t groups, int64_t hidden,
+int64_t experts(float slope, float cubic, float limit, float shift, int64_t threads, const Matrix *gate_up,
+                const Matrix *down, const float *gate_up_bias, const float *down_bias, int64_t groups, int64_t hidden,
                 int64_t width, int64_t tokens, int64_t top_k, const float *x, const int32_t *chosen,
                 const float *weights, int64_t *load, float *out) {
     int64_t counts[groups], places[groups], rows = 0;
@@ -61,8 +78,12 @@ int64_t experts(int64_t threads, const Matrix *gate_up, const Matrix *down, int6
             pairs[row] = pair, sources[row] = pair / top_k;
         }
     multiply(threads, gate_up, counts, groups, 2 * width, hidden, x, sources, both, NULL, scratch);
-    share_out(rows > FEW ? threads : 1, activate, &(Activation){both, weights, pairs, width, inner}, rows, 0);
+    const Activation job = {slope, cubic, limit, shift, both, gate_up_bias, weights, chosen, pairs, width, inner};
+    share_out(rows > FEW ? threads : 1, activate, &job, rows, 0);
     multiply(threads, down, counts, groups, hidden, width, inner, NULL, out, pairs, scratch);
+    for (const int64_t *pair = pairs; down_bias && pair < pairs + rows; pair++)
+        for (int64_t i = 0; i < hidden; i++)
+            out[*pair * hidden + i] += down_bias[chosen[*pair] * hidden + i] * weights[*pair];
     free(pairs);
     return 1;
 }

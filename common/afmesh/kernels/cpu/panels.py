@@ -14,11 +14,11 @@ from torch import Tensor
 from afmesh.kernels.cpu import compiler
 from afmesh.kernels.cpu.rowwise import RowwiseKernels, bind, dense
 from afmesh.kernels.cpu.slabs import Slabs
-from afmesh.kernels.types import PAGE, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
+from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
 
 
 class _Decodes(ctypes.Structure):
-    _fields_ = (("tensors", ctypes.c_void_p * 7), ("sizes", ctypes.c_int64 * 8), ("scale", ctypes.c_double))
+    _fields_ = (("tensors", ctypes.c_void_p * 8), ("sizes", ctypes.c_int64 * 9), ("scale", ctypes.c_double))
 
 
 class PanelKernels(RowwiseKernels):
@@ -29,7 +29,7 @@ class PanelKernels(RowwiseKernels):
         library = compiler.load(Path(__file__).parent)
         super().__init__(library)
         self._pack, self._width = bind(library, "pack", 7), library.panel_width()
-        self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 13)
+        self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 15, floats=4)
         self._slabs = Slabs()
         self._attend = library.attend
         self._attend.argtypes = ctypes.c_int64, ctypes.POINTER(_Decodes)
@@ -60,26 +60,31 @@ class PanelKernels(RowwiseKernels):
             raise MemoryError(f"no room to project {rows} tokens")
         return _like(out if bias is None else out.add_(bias), x)
 
-    def attend(self, q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
+    def attend(
+        self, q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int, sinks: Tensor | None = None
+    ) -> Tensor:
         """Prompts, and caches of another type than float32, are the reference's."""
         if not (count := batch.decodes) or cache.dtype != torch.float32:
-            return super().attend(q, cache, batch, scale, value_dim)
+            return super().attend(q, cache, batch, scale, value_dim, sinks)
         lists = batch.starts, batch.lengths, batch.page_starts
         if count == batch.lengths.shape[0]:
             out = torch.zeros(q.shape)
         else:
             starts, lengths, page_starts = (own[count:] for own in lists)
             prompts = replace(batch, starts=starts, lengths=lengths, page_starts=page_starts, decodes=0)
-            out = super().attend(q, cache, prompts, scale, value_dim)
+            out = super().attend(q, cache, prompts, scale, value_dim, sinks)
         q, (kinds, kv_heads, slots, width) = q.contiguous(), cache.shape
         assert cache.is_contiguous()
         assert q.dtype == cache.dtype
         tensors = tuple(tensor.data_ptr() for tensor in (q, cache, out, *lists, batch.pages))
-        sizes = count, q.shape[1], kv_heads, width, value_dim, slots, PAGE, (kinds - 1) * kv_heads * slots * width
-        self._attend(torch.get_num_threads(), _Decodes(tensors, sizes, scale))
+        values_at = (kinds - 1) * kv_heads * slots * width
+        sizes = count, q.shape[1], kv_heads, width, value_dim, slots, batch.page, batch.window, values_at
+        self._attend(torch.get_num_threads(), _Decodes((*tensors, _address(sinks)), sizes, scale))
         return out if value_dim == width else out[..., :value_dim]
 
-    def experts(self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
+    def experts(
+        self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN
+    ) -> Tensor:
         assert isinstance(gate_up, Panels)
         assert isinstance(down, Panels)
         tokens, top_k = routed.experts.shape
@@ -87,11 +92,16 @@ class PanelKernels(RowwiseKernels):
         groups, hidden, out = len(down.held), down.n, torch.empty(tokens, top_k, down.n)
         assert (x.shape, load.shape) == ((tokens, hidden), (2, groups))
         if not self._experts(
-            torch.get_num_threads(), gate_up.table.data_ptr(), down.table.data_ptr(), groups, hidden, down.k, tokens,
+            *form.activation, torch.get_num_threads(), gate_up.table.data_ptr(), down.table.data_ptr(),
+            _address(form.gate_up_bias), _address(form.down_bias), groups, hidden, down.k, tokens,
             top_k, x.data_ptr(), dense(chosen, torch.int32), dense(weights), dense(load, torch.int64), out.data_ptr(),
         ):  # fmt: skip
             raise MemoryError(f"no room to take {tokens} tokens through their experts")
         return _like(out, routed.hidden)
+
+
+def _address(vector: Tensor | None) -> int | None:
+    return None if vector is None else dense(vector)
 
 
 def _wide(x: Tensor) -> Tensor:

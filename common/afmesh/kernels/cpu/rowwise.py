@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Gate, PagedBatch, Routed
+from afmesh.kernels.types import Gate, PagedBatch, Rotary, Routed
 
 
 def bind(library: ctypes.CDLL, name: str, words: int, floats: int = 0) -> Callable[..., Any]:
@@ -51,12 +51,14 @@ class RowwiseKernels(Kernels):
         return out
 
     def rotate_and_store(
-        self, q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
+        self, q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, rotary: Rotary, cache: Tensor, batch: PagedBatch
     ) -> None:
-        if cache.dtype is not float32:
-            super().rotate_and_store(q, kv, norms, eps, angles, cache, batch)
+        """Heads that rotate in part, keys without values, and values with a norm are the reference's."""
+        (tokens, heads, width), (kinds, kv_heads, slots, _), (angles, pairing) = q.shape, cache.shape, rotary
+        plain = (pairing, angles.shape[1], kinds) == ("halves", width, 2) and (norms is None or len(norms) == 2)
+        if not plain or cache.dtype is not float32:
+            super().rotate_and_store(q, kv, norms, eps, rotary, cache, batch)
             return
-        (tokens, heads, width), (_, kv_heads, slots, _) = q.shape, cache.shape
         self._rotate_and_store(
             eps, tokens, heads, kv_heads, width, slots, *_pitched(q), *_pitched(kv),
             None if norms is None else dense(norms), dense(angles), dense(cache),
@@ -67,7 +69,7 @@ class RowwiseKernels(Kernels):
         """Any rule but a plain softmax, and a shared expert, are the reference's."""
         rule = gate.rule
         plain = not rule.sigmoid and rule.top_groups >= rule.groups and gate.bias is None and gate.ids is None
-        if not plain or logits.dtype is not float32:
+        if not plain or gate.gains is not None or logits.dtype is not float32:
             super().gate(logits, count, gate, into)
             return
         self._gate(

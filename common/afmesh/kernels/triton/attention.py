@@ -12,16 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from afmesh.kernels.triton import tiles
-from afmesh.kernels.types import PAGE, PagedBatch
+from afmesh.kernels.types import PagedBatch
 
 _MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit(do_not_specialize=["first_sequence", "splits"])
 def _attend(
     q: tl.tensor, q_stride: int, cache: tl.tensor, head_stride: tl.int64, out: tl.tensor, log_sums: tl.tensor,
-    starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    scale: float, first_sequence: int, splits: int,
+    starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, sinks: tl.tensor,
+    scale: float, first_sequence: int, splits: int, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MORE: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_MORE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,12 +65,16 @@ def _attend(
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * head_stride
 
     visible = tl.minimum(length, length - new + (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
-    span = tl.cdiv(tl.cdiv(visible, splits), BLOCK_N) * BLOCK_N
-    end = tl.minimum(visible, (split + 1) * span)
+    lowest = tl.maximum(length - new + tile * BLOCK_M // GROUP - WINDOW + 1, 0) if WINDOW else 0
+    span = tl.cdiv(tl.cdiv(visible - lowest, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(visible, lowest + (split + 1) * span)
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for begin in range(split * span, end, BLOCK_N):
+    for begin in range(lowest + split * span, end, BLOCK_N):
         at = begin + tl.arange(0, BLOCK_N)
         page = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64)
         # Not slot * WIDTH, for which Triton 3.6 takes every row to be as well aligned as a page.
@@ -84,7 +89,10 @@ def _attend(
         if MORE:
             more_keys = tl.load(keys + rows + more, (at < end)[:, None] & (more < WIDTH), 0.0).to(WORKING)
             scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee") * scale
-        scores = tl.where(at[None, :] <= position[:, None], scores, -float("inf"))
+        seen = at[None, :] <= position[:, None]
+        if WINDOW:
+            seen &= at[None, :] > position[:, None] - WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         odds = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -115,7 +123,9 @@ def _merge(
     tl.store(out + row * DIM + column, merged, (row < rows) & (column < DIM))
 
 
-def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int, sinks: Tensor | None = None
+) -> Tensor:
     (tokens, heads, width), dim = q.shape, value_dim
     kv_heads = cache.shape[1]
     group = heads // kv_heads
@@ -127,15 +137,16 @@ def attend(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim:
     ) -> None:
         _attend[(triton.cdiv(new * group, tile.rows) * splits * kv_heads, sequences)](
             q, q.stride(0), cache, cache.stride(1), into, log_sums,
-            batch.starts, batch.lengths, batch.page_starts, batch.pages, scale * math.log2(math.e), first, splits,
-            kv_heads, group, dim, width - dim, PAGE, tile.rows, tile.columns, block_d, block_more,
+            batch.starts, batch.lengths, batch.page_starts, batch.pages, sinks, scale * _LOG2_E.value, first, splits,
+            batch.window, kv_heads, group, dim, width - dim, batch.page, tile.rows, tile.columns, block_d, block_more,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if decodes := batch.decodes:
         tile = tiles.attention_tile(True, q, cache, group)
         programs = decodes * kv_heads * triton.cdiv(group, tile.rows)
-        splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), _MAX_SPLITS)
+        most = min(triton.cdiv(batch.window, 2 * tile.columns) or _MAX_SPLITS, _MAX_SPLITS)
+        splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), most)
         if splits == 1:
             launch(tile, 0, decodes, 1, 1, out, None)
         else:

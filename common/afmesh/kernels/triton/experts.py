@@ -1,23 +1,25 @@
 """The grouped expert kernel: two matrix products, each over all experts at once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.triton import fp8_experts, tiles
+from afmesh.kernels.triton.activation import activated
 from afmesh.kernels.triton.grouping import find_tile, group
-from afmesh.kernels.types import Matrices, Routed
+from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Routed
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    x: tl.tensor, matrices: tl.tensor, out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
-    tokens: int, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x: tl.tensor, matrices: tl.tensor, bias: tl.tensor, out: tl.tensor, pair_weights: tl.tensor,
+    lists: tl.tensor, counts: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `pair_weights`: tokens through gate and up, and SwiGLU. With them: pairs through down, weighted."""
+    """Without `pair_weights`: tokens through gate and up, activated. With them: pairs through down, weighted."""
     GATED: tl.constexpr = pair_weights is None
     # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
     FLIP: tl.constexpr = BLOCK_M < 64
@@ -39,8 +41,13 @@ def _project(
         if GATED:
             up = _accumulate(a, tl.load(weights + N * K + begin, inside, 0.0), up, FLIP)
 
+    if bias is not None:
+        bias += expert * (2 * N if GATED else N) + ((column % N)[:, None] if FLIP else (column % N)[None, :])
+        acc += tl.load(bias)
+        if GATED:
+            up += tl.load(bias + N)
     if GATED:
-        acc = acc * tl.sigmoid(acc) * up
+        acc = activated(acc, up, SLOPE, CUBIC, LIMIT, SHIFT)
     if FLIP:
         acc = tl.trans(acc)
     if not GATED:
@@ -57,26 +64,28 @@ def _accumulate(x: tl.tensor, weights: tl.tensor, acc: tl.tensor, FLIP: tl.const
     return acc
 
 
-def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
+def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN) -> Tensor:
     assert all(tensor.is_contiguous() for tensor in routed)
     if isinstance(gate_up, Fp8) and isinstance(down, Fp8):
-        return fp8_experts.experts(routed, gate_up, down, load)
+        return fp8_experts.experts(routed, gate_up, down, load, form)
     assert isinstance(down, Tensor)
     (tokens, top_k), (count, hidden, width) = routed.experts.shape, down.shape
     pairs, groups = tokens * top_k, group(routed.experts, count, load)
 
-    def project(x: Tensor, matrices: Matrices, n: int, weights: Tensor | None, tile: tiles.Tile) -> Tensor:
+    def project(
+        x: Tensor, matrices: Matrices, bias: Tensor | None, n: int, weights: Tensor | None, tile: tiles.Tile
+    ) -> Tensor:
         out = x.new_empty((pairs, n))
         _project[groups.grid(pairs, n, tile)](
-            x, matrices, out, weights, *groups, tokens, count, top_k, n, x.shape[1],
-            triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth,
+            x, matrices, bias, out, weights, *groups, tokens, count, top_k, n, x.shape[1],
+            triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth, *form.activation,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
     first, second = tiles.expert_tiles(pairs, count, down)
-    inner = project(routed.hidden, gate_up, width, None, first)
-    return project(inner, down, hidden, routed.weights, second).view(tokens, top_k, hidden)
+    inner = project(routed.hidden, gate_up, form.gate_up_bias, width, None, first)
+    return project(inner, down, form.down_bias, hidden, routed.weights, second).view(tokens, top_k, hidden)
 
 
 @triton.jit
@@ -107,20 +116,4 @@ def sum_choices(parts: Tensor, experts: Tensor) -> Tensor:
     tokens, choices, width = parts.shape
     out = parts.new_empty((tokens, width))
     _sum_choices[(tokens, triton.cdiv(width, 1024))](parts, experts, out, choices, experts.shape[1], width, 1024)
-    return out
-
-
-@triton.jit
-def _swiglu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(x + row * 2 * WIDTH + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
-
-
-def swiglu(x: Tensor) -> Tensor:
-    rows, width = x.shape[0], x.shape[1] // 2
-    out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
-    _swiglu[(rows, triton.cdiv(width, 1024))](x, out, width, 1024)
     return out

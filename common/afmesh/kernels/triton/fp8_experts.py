@@ -14,10 +14,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from afmesh.kernels.fp8 import DTYPE, Fp8
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.activation import activated
 from afmesh.kernels.triton.fp8 import FP8_BLOCK, round_blocks
 from afmesh.kernels.triton.grouping import Groups, find_tile, group
-from afmesh.kernels.types import Routed
+from afmesh.kernels.types import ExpertForm, Routed
 from afmesh.spec import sizes
+from afmesh.spec.model import Activation
 
 # Hopper's matrix instruction wants a multiple of _TALL on one side, and takes these few rows on the other.
 _TALL, _SOME, _FEW, _FEWEST = 64, tl.constexpr(64), tl.constexpr(32), tl.constexpr(16)
@@ -40,8 +42,9 @@ def stack(matrices: Sequence[Fp8]) -> Fp8:
 def _round(
     x: tl.tensor, lists: tl.tensor, counts: tl.tensor, values: tl.tensor, stride: int, scales: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_E: tl.constexpr, BLOCKS: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Makes one sorted row: with `lists` from its token, and without from the SwiGLU of the same row of x."""
+    """Makes one sorted row: with `lists` from its token, and without by activating the same row of x."""
     row = tl.program_id(0)
     each = tl.arange(0, BLOCK_E)
     sizes = tl.load(counts + each, each < EXPERTS, 0)
@@ -54,7 +57,8 @@ def _round(
     if lists is None:
         x += row.to(tl.int64) * 2 * WIDTH
         gate = tl.load(x + column, column < WIDTH, 0.0).to(tl.float32)
-        wide = gate * tl.sigmoid(gate) * tl.load(x + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        up = tl.load(x + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        wide = activated(gate, up, SLOPE, CUBIC, LIMIT, SHIFT)
     else:
         pair = tl.load(lists + expert * tokens + row - tl.sum(tl.where(before, sizes, 0)))
         wide = tl.load(x + (pair // TOP_K).to(tl.int64) * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
@@ -66,7 +70,7 @@ def _round(
 @triton.jit(do_not_specialize=["tokens", "pairs"])
 def _project(
     tall: tl.tensor, some: tl.tensor, few: tl.tensor, fewest: tl.tensor, x_scales: tl.tensor,
-    matrices: tl.tensor, scales: tl.tensor,
+    matrices: tl.tensor, scales: tl.tensor, bias: tl.tensor,
     out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: int, pairs: int,
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, TALL: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -82,27 +86,35 @@ def _project(
         return
     scales += (expert * tl.cdiv(N, FP8_BLOCK) + column // FP8_BLOCK) * tl.cdiv(K, FP8_BLOCK)
     inputs, weights = (x_scales, pairs, earlier + row, rows), (matrices, scales, expert * N + column, N - column)
-    target = out, pair_weights, lists + expert * tokens + row, column
+    if bias is not None:
+        bias += expert * N
+    listed = lists + expert * tokens + row
     # Unlike a 16-bit product, this one pays for empty rows even in decode. So it takes the least shape that fits.
     if BLOCK_M == _FEWEST:
-        _project_rows(tall, fewest, *inputs, *weights, *target, N, K, 0, _FEWEST, BLOCK_N)
+        _project_rows(
+            tall, fewest, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, 0, _FEWEST, BLOCK_N
+        )
     elif BLOCK_M == _FEW or rows <= _FEW:
-        _project_rows(tall, few, *inputs, *weights, *target, N, K, 0, _FEW, BLOCK_N)
+        _project_rows(tall, few, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, 0, _FEW, BLOCK_N)
     elif BLOCK_M == TALL or rows <= TALL:
-        _project_rows(tall, few, *inputs, *weights, *target, N, K, TALL, 0, BLOCK_N)
+        _project_rows(tall, few, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, TALL, 0, BLOCK_N)
     elif rows <= TALL + _FEWEST:
-        _project_rows(tall, fewest, *inputs, *weights, *target, N, K, TALL, _FEWEST, BLOCK_N)
+        _project_rows(
+            tall, fewest, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, TALL, _FEWEST, BLOCK_N
+        )
     elif rows <= BLOCK_M or rows > BLOCK_M + SPARE:
-        _project_rows(tall, few, *inputs, *weights, *target, N, K, TALL, _FEW, BLOCK_N)
+        _project_rows(tall, few, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, TALL, _FEW, BLOCK_N)
     else:  # with fewer stages, so that two programs still fit in a processor's shared memory
-        _project_rows(tall, some, *inputs, *weights, *target, N, K, TALL, _SOME, BLOCK_N, 3)
+        _project_rows(
+            tall, some, *inputs, *weights, out, bias, pair_weights, listed, column, N, K, TALL, _SOME, BLOCK_N, 3
+        )
 
 
 @triton.jit
 def _project_rows(
     tall: tl.tensor, flat: tl.tensor, x_scales: tl.tensor, pairs: int, first: tl.tensor, rows: tl.tensor,
     matrices: tl.tensor, scales: tl.tensor, matrix_row: tl.tensor, matrix_rows: tl.tensor,
-    out: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor, column: tl.tensor,
+    out: tl.tensor, bias: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor, column: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TALL: tl.constexpr, FLAT: tl.constexpr, BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr = None,
 ) -> None:  # fmt: skip
@@ -142,9 +154,9 @@ def _project_rows(
     if TALL and FLAT:
         high_sum += late * late_factor[:, None]
     if TALL:
-        _store(high_sum, high, first, rows, out, pair_weights, listed, column, N)
+        _store(high_sum, high, first, rows, out, bias, pair_weights, listed, column, N)
     if FLAT:
-        _store(tl.trans(low_sum), low, first, rows, out, pair_weights, listed, column, N)
+        _store(tl.trans(low_sum), low, first, rows, out, bias, pair_weights, listed, column, N)
 
 
 @triton.jit
@@ -164,9 +176,12 @@ def _load(
 @triton.jit
 def _store(
     values: tl.tensor, row: tl.tensor, first: tl.tensor, rows: tl.tensor,
-    out: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor, first_column: tl.tensor, N: tl.constexpr,
+    out: tl.tensor, bias: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor, first_column: tl.tensor,
+    N: tl.constexpr,
 ) -> None:  # fmt: skip
     column, filled = first_column + tl.arange(0, values.shape[1]), row < rows
+    if bias is not None:
+        values += tl.load(bias + column, column < N, 0.0)[None, :]
     if pair_weights is None:
         target = first + row
     else:
@@ -175,14 +190,17 @@ def _store(
     tl.store(out + target.to(tl.int64)[:, None] * N + column[None, :], values, filled[:, None] & (column < N)[None, :])
 
 
-def _rounded(x: Tensor, groups: Groups, pairs: int, width: int, swiglu: bool) -> tuple[Tensor, Tensor]:
+def _rounded(
+    x: Tensor, groups: Groups, pairs: int, width: int, gated: bool, activation: Activation
+) -> tuple[Tensor, Tensor]:
     """Values [pairs, width] sorted by expert, and their scales [blocks, pairs]."""
     (experts, tokens), blocks = groups.lists.shape, triton.cdiv(width, sizes.FP8_BLOCK)
     values, scales = _aligned((pairs,), width, x.device), x.new_empty((blocks, pairs), dtype=torch.float32)
     span, warps = tiles.row_span(pairs, width)
     _round[(pairs, triton.cdiv(width, span))](
-        x, None if swiglu else groups.lists, groups.counts, values, values.stride(0), scales, tokens,
-        experts, pairs // tokens, width, triton.next_power_of_2(experts), span // sizes.FP8_BLOCK, num_warps=warps,
+        x, None if gated else groups.lists, groups.counts, values, values.stride(0), scales, tokens,
+        experts, pairs // tokens, width, triton.next_power_of_2(experts), span // sizes.FP8_BLOCK, *activation,
+        num_warps=warps,
     )  # fmt: skip
     return values, scales
 
@@ -191,21 +209,22 @@ def _in_blocks(matrix: Tensor, rows: int) -> TensorDescriptor | Tensor:
     return TensorDescriptor.from_tensor(matrix, [rows, sizes.FP8_BLOCK]) if tiles.has_tma(matrix.device) else matrix
 
 
-def experts(routed: Routed, gate_up: Fp8, down: Fp8, load: Tensor) -> Tensor:
+def experts(routed: Routed, gate_up: Fp8, down: Fp8, load: Tensor, form: ExpertForm) -> Tensor:
     (tokens, top_k), count = routed.experts.shape, len(down.values)
     pairs, groups = tokens * top_k, group(routed.experts, count, load)
 
-    def project(x: Tensor, matrices: Fp8, pair_weights: Tensor | None, tile: tiles.Tile) -> Tensor:
+    def project(x: Tensor, matrices: Fp8, bias: Tensor | None, pair_weights: Tensor | None, tile: tiles.Tile) -> Tensor:
         _, n, k = matrices.values.shape
-        values, scales = _rounded(x, groups, pairs, k, swiglu=pair_weights is not None)
+        values, scales = _rounded(x, groups, pairs, k, pair_weights is not None, form.activation)
         out, tall = x.new_empty((pairs, n)), tile.rows // _TALL * _TALL
         _project[groups.grid(pairs, n, tile)](
             *(_in_blocks(values, rows) for rows in (tall or _TALL, _SOME.value, _FEW.value, _FEWEST.value)), scales,
-            _in_blocks(matrices.values.flatten(0, 1), tile.columns), matrices.scales,
+            _in_blocks(matrices.values.flatten(0, 1), tile.columns), matrices.scales, bias,
             out, pair_weights, *groups, tokens, pairs, count, n, k, triton.next_power_of_2(count),
             tile.rows, tall, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
     first, second = tiles.expert_tiles(pairs, count, down.values)
-    return project(project(routed.hidden, gate_up, None, first), down, routed.weights, second).view(tokens, top_k, -1)
+    inner = project(routed.hidden, gate_up, form.gate_up_bias, None, first)
+    return project(inner, down, form.down_bias, routed.weights, second).view(tokens, top_k, -1)

@@ -10,7 +10,7 @@ _TAKEN = tl.constexpr(-(2**31))  # below every key
 
 
 @triton.jit
-def _ordered(x: tl.tensor) -> tl.tensor:
+def ordered(x: tl.tensor) -> tl.tensor:
     """Integers in the order of the floats: an integer maximum is one instruction for a warp.
 
     NaN, which a discarded step may hold, gets a place too, so the experts are always distinct and valid.
@@ -33,7 +33,7 @@ def _keep_groups(
             total += tl.max(
                 tl.where(expert == tl.min(tl.where(own == total, expert, keys.shape[0])), -float("inf"), own)
             )
-        group_keys = tl.where(group == index, _ordered(total), group_keys)
+        group_keys = tl.where(group == index, ordered(total), group_keys)
     kept = tl.full(keys.shape, _TAKEN, tl.int32)
     for _ in tl.static_range(TOP_GROUPS):
         best = tl.min(tl.where(group_keys == tl.max(group_keys), group, GROUPS))
@@ -44,8 +44,8 @@ def _keep_groups(
 
 @triton.jit
 def _gate(
-    logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, ids: tl.tensor, scale: float,
-    experts: tl.tensor, weights: tl.tensor, stride: int,
+    logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, ids: tl.tensor, gains: tl.tensor,
+    scale: float, experts: tl.tensor, weights: tl.tensor, stride: int,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, SHARED_LOGIT: tl.constexpr,
     SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr,
     RENORMALIZE: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -60,7 +60,7 @@ def _gate(
         scores = tl.exp(own - tl.max(own))
         scores /= tl.sum(scores)
     merit = scores if bias is None else scores + tl.load(bias + expert, expert < EXPERTS, 0.0)
-    keys = tl.where(expert < EXPERTS, _ordered(merit), _TAKEN)
+    keys = tl.where(expert < EXPERTS, ordered(merit), _TAKEN)
     if TOP_GROUPS < GROUPS:
         keys = _keep_groups(keys, merit, expert // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, LEADERS)
 
@@ -79,6 +79,8 @@ def _gate(
     if RENORMALIZE:
         shares /= tl.sum(shares) + 1e-20
     shares *= scale
+    if gains is not None:
+        shares *= tl.load(gains + chosen)
     if ids is not None:
         shared = choice >= TOP_K
         chosen = tl.load(ids + 2 * chosen + shared.to(tl.int32)) + tl.maximum(choice - TOP_K, 0)
@@ -91,7 +93,7 @@ def _gate(
 def gate(logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
     rule, choices = gate.rule, into.experts.shape[1]
     _gate[(len(logits),)](
-        logits, logits.stride(0), count, gate.bias, gate.ids, rule.scale,
+        logits, logits.stride(0), count, gate.bias, gate.ids, gate.gains, rule.scale,
         into.experts, into.weights, into.experts.stride(0), gate.experts, gate.top_k, choices, gate.shared_logit,
         rule.sigmoid, rule.groups, rule.top_groups, rule.group_top_k, rule.renormalize,
         triton.next_power_of_2(gate.experts), triton.next_power_of_2(choices), num_warps=1,

@@ -8,18 +8,36 @@ from torch import Tensor
 
 from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.triton import adjusting, attention, experts, fp8, fp8_experts, gating, norm, rotary, sampling
+from afmesh.kernels.triton import (
+    activation,
+    adjusting,
+    attention,
+    convolution,
+    delta,
+    experts,
+    fp8,
+    fp8_experts,
+    gating,
+    indexer,
+    norm,
+    rotary,
+    sampling,
+)
 from afmesh.kernels.types import Matrix, Prepared
 
 
 class TritonKernels(Kernels):
     add_norm = staticmethod(norm.add_norm)
+    gated_norm = staticmethod(norm.gated_norm)
     norm = staticmethod(norm.norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     rotate_and_store_latent = staticmethod(rotary.rotate_and_store_latent)
     attend = staticmethod(attention.attend)
+    pick_tokens = staticmethod(indexer.pick_tokens)
+    convolve = staticmethod(convolution.convolve)
+    delta_rule = staticmethod(delta.delta_rule)
     gate = staticmethod(gating.gate)
-    swiglu = staticmethod(experts.swiglu)
+    activate = staticmethod(activation.activate)
     sum_choices = staticmethod(experts.sum_choices)
     experts = staticmethod(experts.experts)
     adjust = staticmethod(adjusting.adjust)

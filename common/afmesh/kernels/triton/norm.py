@@ -1,4 +1,4 @@
-"""The residual add and RMS norm, in one pass."""
+"""RMS norms, each in one pass with what comes before or after it."""
 
 import triton
 import triton.language as tl
@@ -32,5 +32,27 @@ def add_norm(x: Tensor, scale: float, residual: Tensor | None, weight: Tensor, e
     return out
 
 
-def norm(x: Tensor, weight: Tensor, eps: float) -> None:
-    add_norm(x, 1.0, None, weight, eps, x)
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> None:
+    add_norm(x, 1.0, None, weight, eps, x if out is None else out)
+
+
+@triton.jit
+def _gated_norm(
+    x: tl.tensor, gate: tl.tensor, gate_stride: int, weight: tl.tensor, eps: float,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head, column = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None], tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS) & (column < WIDTH)
+    x += (token * HEADS + head) * WIDTH + column
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    gates = tl.load(gate + token * gate_stride + head * WIDTH + column, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(x, values * tl.load(weight + column, column < WIDTH).to(tl.float32) * gates * tl.sigmoid(gates), inside)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> None:
+    tokens, heads, width = x.shape
+    _gated_norm[(tokens, triton.cdiv(heads, 8))](
+        x, gate, gate.stride(0), weight, eps, heads, width, 8, triton.next_power_of_2(width)
+    )

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def page_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -29,9 +29,21 @@ class PagePool:
     def lookup(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
 
+    def prefix(self, digests: Iterable[bytes]) -> list[int]:
+        """Their pages, up to the first that is not cached."""
+        pages = []
+        for digest in digests:
+            if (page := self._by_hash.get(digest)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def fits(self, shared: Sequence[int], fresh: int) -> bool:
+        return fresh + sum(page in self._cached for page in shared) <= self.free
+
     def allocate(self, shared: Sequence[int], fresh: int) -> list[int] | None:
         """Holds the `shared` pages and `fresh` new ones, or nothing at all if there are too few."""
-        if fresh + sum(page in self._cached for page in shared) > self.free:
+        if not self.fits(shared, fresh):
             return None
         for page in shared:
             self._cached.pop(page, None)
@@ -52,22 +64,27 @@ class PagePool:
         return page
 
     def cache(self, page: int, digest: bytes) -> None:
-        """Enters a full page, which the caller holds, into the prefix cache."""
+        """Enters a full page, which the caller holds, into the prefix cache. It replaces a twin that nobody holds."""
+        if self._by_hash.get(digest) in self._cached:
+            self.forget(digest)
         if digest not in self._by_hash and page not in self._hashes:
             self._by_hash[digest], self._hashes[page] = page, digest
 
-    def uncache(self, pages: Sequence[int]) -> None:
-        """Takes pages, which the caller holds, out of the prefix cache."""
-        for page in pages:
-            if (digest := self._hashes.pop(page, None)) is not None:
-                del self._by_hash[digest]
+    def forget(self, digest: bytes) -> None:
+        """Takes its page, if it has one, out of the prefix cache."""
+        if (page := self._by_hash.pop(digest, None)) is not None:
+            del self._hashes[page]
+            if page in self._cached:
+                del self._cached[page]
+                self._uncached.append(page)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         for page in reversed(pages):  # a prefix's end is evicted before its beginning
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue
             if page in self._hashes:
                 self._cached[page] = None
+                self._cached.move_to_end(page, last=not evict_first)
             else:
                 self._uncached.append(page)

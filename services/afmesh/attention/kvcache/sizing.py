@@ -1,19 +1,19 @@
 """Sizes the KV pool, and the context length that it allows."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from afmesh.kernels.types import PAGE
 from afmesh.runtime.errors import StartupError
-from afmesh.spec.footprint import kv_bytes_per_token
 from afmesh.spec.model import ModelSpec
+from afmesh.spec.pools import CacheBytes, Pools, seats_for
 from afmesh.v1.registry_pb2 import Member
 
 log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = 1 << 30
 _GIB = 2**30
-_MAX_SLOTS = 2**31  # a batch indexes them in int32
 
 
 def gpu_pool_bytes(total: int, free: int, utilization: float, sharers: Sequence[Member], working: int) -> int:
@@ -29,23 +29,34 @@ def gpu_pool_bytes(total: int, free: int, utilization: float, sharers: Sequence[
     return size
 
 
-def fit_pool(spec: ModelSpec, dtype: str, size: int, asked_length: int) -> tuple[int, int]:
-    """The pool's pages, and the longest context. One request of that length always fits, so none can wait for ever."""
-    token_bytes = kv_bytes_per_token(spec, dtype)
-    pages = min(size // token_bytes, _MAX_SLOTS) // PAGE
-    tokens = pages * PAGE
-    if tokens < (asked_length or PAGE):
-        needed = -(-(asked_length or PAGE) // PAGE) * PAGE * token_bytes
+def fit_pool(
+    spec: ModelSpec, dtype: str, size: int, asked_length: int, sequences: int, step_tokens: int
+) -> tuple[Pools, int]:
+    """The pools, and the longest context. One request of that length always fits, so none can wait for ever."""
+    costs, least = CacheBytes.of(spec, dtype), asked_length or PAGE
+    longest = bisect_right(range(1, spec.max_positions + 1), size, key=costs.least)
+    if longest < least:
         raise StartupError(
-            f"the KV pool holds {tokens} tokens, too few for a context of {asked_length or PAGE}: "
-            f"lower --max-model-len, or raise --kv-cache-memory-bytes from {size} to {needed}"
+            f"the KV pool holds {longest} tokens, too few for a context of {least}: "
+            f"lower --max-model-len, or raise --kv-cache-memory-bytes from {size} to {costs.least(least)}"
         )
-    length = asked_length or min(spec.max_positions, tokens)
-    log.info("KV pool: %.2f GiB, %d tokens", tokens * token_bytes / _GIB, tokens)
+    # Unless a length is asked for, sequences side by side come before one long one.
+    pools = costs.divide(size, sequences, step_tokens, asked_length or min(longest, costs.window or PAGE))
+    length = asked_length or (min(longest, pools.pages * PAGE) if costs.page else longest)
+    pools = pools if costs.page else costs.divide(size, sequences, step_tokens, length)
+    held = [f"{pools.pages * PAGE} tokens"] if costs.page else []
+    if costs.window:
+        held.append(f"{pools.bounded * PAGE} tokens in the layers that have a window of {costs.window}")
+    if costs.recurrent:
+        held.append(
+            f"{pools.bounded} recurrent states, for {min(seats_for(pools.bounded), sequences)} sequences at once"
+        )
+    taken = pools.pages * costs.page + pools.bounded * costs.bounded
+    log.info("KV pool: %.2f GiB, %s", taken / _GIB, ", and ".join(held))
     if not asked_length and length < spec.max_positions:
         log.warning(
             "--max-model-len is %d, not the model's %d, to fit the KV pool; --kv-cache-memory-bytes raises it",
             length,
             spec.max_positions,
         )
-    return pages, length
+    return pools, length

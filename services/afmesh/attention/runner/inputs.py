@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from afmesh.attention.scheduler.scheduler import Plan
 from afmesh.kernels.types import PAGE, PagedBatch, Sampling
+from afmesh.models.kv_cache import KvCache
+from afmesh.spec.pools import pages_for
 
-_TOKEN_FIELDS = ("tokens", "positions", "slots")
-_SEQUENCE_FIELDS = ("lengths", "page_starts", "last_rows", *Sampling._fields[:-1])
+_TOKEN_FIELDS = ("tokens", "positions", "slots", "window_slots")
+_SEQUENCE_FIELDS = ("lengths", "page_starts", "window_starts", "last_rows", *Sampling._fields[:-1])
 _FLOAT_FIELDS = ("temperature", "top_p", "min_p")
 
 
@@ -33,7 +36,7 @@ class Shape(NamedTuple):
 
     def layout(self) -> dict[str, slice]:
         """Each field's slice of the int32 buffer. Kernels are compiled for 16-byte alignment."""
-        sizes = {"count": 1, "starts": self.sequences + 1}
+        sizes = {"count": 1, "starts": self.sequences + 1, "states": 2 * self.sequences}
         sizes |= dict.fromkeys(_TOKEN_FIELDS, self.tokens) | dict.fromkeys(_SEQUENCE_FIELDS, self.sequences)
         slices, at = {}, 0
         for name, size in sizes.items():
@@ -50,8 +53,10 @@ class StepInputs(NamedTuple):
 
 
 class InputBuffer:
-    def __init__(self, tokens: int, sequences: int, max_length: int, device: torch.device, depth: int) -> None:
-        words = Shape(tokens, sequences, 0, 0).layout()["pages"].start + sequences * -(-max_length // PAGE)
+    def __init__(self, tokens: int, sequences: int, cache: KvCache, device: torch.device, depth: int) -> None:
+        self._windowed, self._recurrent = cache.window > 0, cache.recurrent
+        pages = sequences * pages_for(cache.positions) * (1 + self._windowed)
+        words = Shape(tokens, sequences, 0, 0).layout()["pages"].start + pages
         self._device = torch.zeros(words, dtype=torch.int32, device=device)
         # The copy is asynchronous, so each step in flight needs host memory of its own.
         self._staged = [torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(depth)]
@@ -60,7 +65,7 @@ class InputBuffer:
         staged = self._staged[step % len(self._staged)]
         words, slices = staged.numpy(), shape.layout()
         words[: slices["pages"].start] = 0
-        words[slices["slots"]] = -1
+        words[slices["slots"]] = words[slices["window_slots"]] = -1
 
         def put(name: str, values: object) -> None:
             column = np.asarray(values, np.float32 if name in _FLOAT_FIELDS else np.int32)
@@ -69,20 +74,31 @@ class InputBuffer:
         used = slices["pages"].start
         if plan:
             tokens: list[int] = []
-            for request, start, size, _, previous_row in plan:
+            for request, start, size, _, previous_row, _ in plan:
                 tokens += request.tokens[start : start + size] if previous_row < 0 else [-1 - previous_row]
             first, sizes = np.array([(chunk.start, chunk.size) for chunk in plan]).T
             ends = sizes.cumsum()
-            pages = np.frombuffer(b"".join([chunk.request.pages for chunk in plan]), np.int32)
-            page_starts = np.cumsum([0] + [len(chunk.request.pages) for chunk in plan[:-1]])
             positions = np.arange(len(tokens)) + np.repeat(first - (ends - sizes), sizes)
             put("count", [len(tokens)])
             put("tokens", tokens)
             put("positions", positions)
-            put("slots", pages[np.repeat(page_starts, sizes) + positions // PAGE] * PAGE + positions % PAGE)
+            listed = self._windowed * [chunk.request.window_pages for chunk in plan]
+            listed[:0] = [chunk.request.pages for chunk in plan]
+            pages = np.frombuffer(b"".join(listed), np.int32)
+            page_starts = np.cumsum([0, *map(len, listed[:-1])])
+
+            def put_table(slots: str, name: str, starts: NDArray[np.int64]) -> None:
+                put(slots, pages[np.repeat(starts, sizes) + positions // PAGE] * PAGE + positions % PAGE)
+                put(name, starts)
+
+            put_table("slots", "page_starts", page_starts[: len(plan)])
+            if self._windowed:
+                behind = [chunk.request.window_start for chunk in plan]
+                put_table("window_slots", "window_starts", page_starts[len(plan) :] - behind)
+            if self._recurrent:
+                put("states", [slot for chunk in plan for slot in chunk.states])
             put("starts", [0, *ends, *[len(tokens)] * (shape.sequences - len(plan))])
             put("lengths", first + sizes)
-            put("page_starts", page_starts)
             put("last_rows", ends - 1)
             put("pages", pages)
             settings = zip(*(chunk.request.sampling for chunk in plan), strict=True)
@@ -96,7 +112,7 @@ class InputBuffer:
         at |= {name: at[name].view(torch.float32) for name in _FLOAT_FIELDS}
         batch = PagedBatch(
             at["count"], at["positions"], at["slots"], at["starts"], at["lengths"], at["page_starts"], at["pages"],
-            shape.decodes, shape.longest_chunk,
+            shape.decodes, shape.longest_chunk, at["window_slots"], at["window_starts"], at["states"].view(-1, 2),
         )  # fmt: skip
         sampling = Sampling(at["temperature"], at["top_p"], at["min_p"], at["top_k"], at["seed"], at["lengths"])
         return StepInputs(at["tokens"], batch, at["last_rows"], sampling)

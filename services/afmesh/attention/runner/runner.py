@@ -61,7 +61,7 @@ class Runner:
         if graphs and sequences <= _GRAPH_SIZES[-1]:
             self._sizes.append(sequences)
         self._sequences = sequences
-        self._inputs = InputBuffer(tokens, sequences, len(cache.angles), device, self.depth)
+        self._inputs = InputBuffer(tokens, sequences, cache, device, self.depth)
         self._sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._results = [torch.zeros(sequences, dtype=torch.int32, pin_memory=on_gpu) for _ in range(self.depth)]
         self._hidden = decoder.embeddings.new_zeros((tokens, decoder.spec.hidden_size))

@@ -96,7 +96,7 @@ class Sampler:
         """Returns what reads the scores, once the device has finished."""
         sampled = {
             request: slice(row, row + 1)
-            for row, (request, _, _, samples, _) in enumerate(plan)
+            for row, (request, _, _, samples, *_) in enumerate(plan)
             if samples and request.processors and request.processors.logprobs is not None
         }
         prompts: Rows = {}

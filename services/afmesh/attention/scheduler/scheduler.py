@@ -1,15 +1,15 @@
 """Continuous batching: one token budget covers decode, prefill and its chunks. No tensor is seen here."""
 
-from array import array
 from bisect import insort_right
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from afmesh.attention.kvcache.pages import PagePool, page_hash
+from afmesh.attention.kvcache.holder import Holder
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.scheduler.phases import Phases
-from afmesh.kernels.types import NO_TOKEN, PAGE
+from afmesh.kernels.types import NO_TOKEN
 from afmesh.runtime.fair_queue import FairQueue
 
 MAX_ATTEMPTS = 4  # for one step: more suggest that the request itself takes FFN workers down
@@ -26,8 +26,7 @@ class SamplingSettings(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
-    tokens: list[int]  # the prompt, then the output
+class Request(Holder):
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
     sampling: SamplingSettings = SamplingSettings()
@@ -36,10 +35,7 @@ class Request:
     phases: Phases = field(default_factory=Phases)
     priority: int = 0  # the lowest is admitted first and preempted last
     group: Hashable = field(default_factory=object)  # shared by the choices of a client's request
-    cache_salt: bytes = b""  # the parent of its first page's hash
 
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    page_hashes: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
     computed: int = 0  # tokens whose K and V are in the cache
     planned: int = 0  # the same, once the steps in flight have finished
     placeholders: int = 0  # output tokens that those steps will sample, whose ids are not known yet
@@ -69,6 +65,7 @@ class Chunk(NamedTuple):
     size: int
     samples: bool  # whether it reaches the request's end, and so yields a token
     previous_row: int  # for a placeholder, the row in which the lane's previous step samples its token; else -1
+    states: tuple[int, int] = (-1, -1)  # the slots of the recurrent states that it reads and writes
 
     @property
     def scored(self) -> range:
@@ -107,19 +104,14 @@ def _priority(request: Request) -> int:
     return request.priority
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
 class Scheduler:
     """A step is `plan`, then `apply` or `discard`. A lane may plan its next step while one is still in flight."""
 
-    def __init__(self, pool: PagePool, lanes: int, max_sequences: int, budget: int, prefix_caching: bool) -> None:
-        self.pool = pool
+    def __init__(self, cache: KvManager, lanes: int, max_sequences: int, budget: int) -> None:
+        self.cache = cache
         self._lanes = lanes
         self._max_sequences = max_sequences
         self._budget = budget  # tokens in one step
-        self._prefix_caching = prefix_caching
         self.waiting = FairQueue[Request]()
         self.running: list[Request] = []  # in order of priority, and then the oldest first
         self._deferred_releases = 0  # stopped requests whose pages a step in flight still uses
@@ -148,13 +140,13 @@ class Scheduler:
         for request in sorted(available, key=lambda request: request.unplanned > 1):
             if len(plan) == max_chunks or not budget:
                 break
-            if request.running and self._allocate_or_preempt(request):
-                plan.append(self._plan_chunk(request, budget, lane))
-                budget -= plan[-1].size
+            if request.running and (size := self._extend_or_preempt(request, budget)):
+                plan.append(self._plan_chunk(request, size, lane))
+                budget -= size
             else:
                 out_of_pages = True
         while not out_of_pages and budget and len(plan) < max_chunks and (admitted := self._admit()):
-            plan.append(self._plan_chunk(admitted, budget, lane))
+            plan.append(self._plan_chunk(admitted, self._extend(admitted, budget), lane))
             budget -= plan[-1].size
 
         plan.sort(key=lambda chunk: chunk.size > 1)
@@ -165,17 +157,17 @@ class Scheduler:
     def apply(self, plan: Plan, sampled: Sequence[int], scores: StepScores = _NO_SCORES) -> list[Result]:
         """Every chunk has a token, even one that does not sample: that vouches for its pages before they are cached."""
         results = []
-        for (request, start, size, samples, _), token in zip(plan, sampled, strict=False):
+        for (request, start, size, samples, *_), token in zip(plan, sampled, strict=False):
             request.placeholders -= samples
             gained = scores.prompts.get(request) if request.unscored else None
             if request.running and (token == NO_TOKEN or (gained and 0 in gained.ranks)):
                 results.append(Result(request, None, "corrupted"))
                 self.corrupted += 1
-                self.pool.uncache(request.pages)  # the damage may lie in any of them, even one that it found there
+                self.cache.forget(request)  # the damage may lie in any of its pages, even one that it found there
                 self._stop(request)
             elif request.running:
                 request.computed, request.attempts = start + size, 0
-                self._cache_full_pages(request, start)
+                self.cache.commit(request, start, request.computed)
                 if gained:
                     request.unscored = request.unscored[len(gained.logprobs) :]
                     results.append(Result(request, None, None, gained))
@@ -195,7 +187,7 @@ class Scheduler:
     def discard(self, plan: Plan) -> list[Result]:
         """Forgets a step that failed, so that it is planned again. Later steps of its lane must be discarded too."""
         results = []
-        for request, start, _, samples, _ in plan:
+        for request, start, _, samples, *_ in plan:
             request.placeholders -= samples
             request.planned = request.computed
             request.attempts += start == request.computed
@@ -203,76 +195,53 @@ class Scheduler:
                 results.append(Result(request, None, "failed"))
                 self._stop(request)
             self._end_step(request)
+            if request.running and not request.in_flight:
+                request.computed = request.planned = self.cache.bounded.rewind(request, request.computed)
         return results
 
     def check_idle(self) -> None:
-        if not self.running and not self._deferred_releases and self.pool.free != self.pool.size:
-            raise AssertionError(f"{self.pool.size - self.pool.free} KV pages have leaked")
+        if not self.running and not self._deferred_releases and self.cache.used:
+            raise AssertionError(f"{self.cache.used:.2%} of the KV cache has leaked")
 
-    def _plan_chunk(self, request: Request, budget: int, lane: int) -> Chunk:
-        size = min(request.unplanned, budget)
-        chunk = Chunk(
-            request, request.planned, size, size == request.unplanned, request.row if request.placeholders else -1
-        )
+    def _plan_chunk(self, request: Request, size: int, lane: int) -> Chunk:
+        previous_row, states = request.row if request.placeholders else -1, self.cache.bounded.slots(request)
+        chunk = Chunk(request, request.planned, size, size == request.unplanned, previous_row, states)
         request.planned += size
         request.placeholders += chunk.samples
         request.in_flight += 1
         request.lane = lane
         return chunk
 
-    def _allocate_or_preempt(self, request: Request) -> bool:
-        """Makes room for the request's next token, preempting the last in `running` if need be."""
-        while len(request.pages) * PAGE <= request.planned:
-            if pages := self.pool.allocate((), 1):
-                request.pages.extend(pages)
-            elif self._deferred_releases:
-                return False
-            else:
-                victim = self.running[-1]
-                self._stop(victim)
-                self.waiting.add(victim, victim.priority, victim.group, first=True)
-                self.preemptions += 1
-                if victim is request:
-                    return False
-        return True
+    def _extend(self, request: Request, budget: int) -> int:
+        return self.cache.extend(request, request.planned, min(request.unplanned, budget), len(self.running) - 1)
+
+    def _extend_or_preempt(self, request: Request, budget: int) -> int:
+        """The size of the request's next chunk, or zero. To make room, it preempts the last in `running`."""
+        while not (size := self._extend(request, budget)):
+            if self._deferred_releases or request.in_flight:  # room may come when those steps end
+                return 0
+            victim = self.running[-1]
+            self._stop(victim)
+            self.waiting.add(victim, victim.priority, victim.group, first=True)
+            self.preemptions += 1
+            if victim is request:
+                return 0
+        return size
 
     def _admit(self) -> Request | None:
-        """Starts the next waiting request if all its known tokens fit, so that a prefill never runs out of pages."""
+        """Starts the next waiting request, if it fits."""
         if not self.waiting or len(self.running) >= self._max_sequences or (request := self.waiting.peek()).in_flight:
             return None
         if request.awaits_mask:  # it was preempted meanwhile
             return None
-        shared = []
-        if self._prefix_caching:
-            wanted = request.unscored.start if request.unscored else len(request.tokens)
-            for index in range((wanted - 1) // PAGE):  # the token before must be computed, to give logits
-                if (page := self.pool.lookup(self._page_hash(request, index))) is None:
-                    break
-                shared.append(page)
-        if (pages := self.pool.allocate(shared, _pages_for(len(request.tokens)) - len(shared))) is None:
+        wanted = request.unscored.start if request.unscored else len(request.tokens)
+        if (cached := self.cache.admit(request, wanted - 1)) is None:  # the token before is computed, to give logits
             return None
         insort_right(self.running, self.waiting.pop(), key=_priority)
-        request.pages, request.running = array("i", pages), True
-        request.computed = request.planned = len(shared) * PAGE
+        request.running, request.computed, request.planned = True, cached, cached
         if request.cached is None:
-            request.cached = request.computed
+            request.cached = cached
         return request
-
-    def _page_hash(self, request: Request, index: int) -> bytes:
-        page_hashes = request.page_hashes
-        while len(page_hashes) <= index:
-            page_hashes.append(
-                page_hash(
-                    page_hashes[-1] if page_hashes else request.cache_salt,
-                    request.tokens[len(page_hashes) * PAGE : (len(page_hashes) + 1) * PAGE],
-                )
-            )
-        return page_hashes[index]
-
-    def _cache_full_pages(self, request: Request, since: int) -> None:
-        if self._prefix_caching:
-            for index in range(since // PAGE, request.computed // PAGE):
-                self.pool.cache(request.pages[index], self._page_hash(request, index))
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)
@@ -280,14 +249,10 @@ class Scheduler:
         if request.in_flight:
             self._deferred_releases += 1
         else:
-            self._release(request)
+            self.cache.release(request)
 
     def _end_step(self, request: Request) -> None:
         request.in_flight -= 1
         if not request.in_flight and not request.running:
             self._deferred_releases -= 1
-            self._release(request)
-
-    def _release(self, request: Request) -> None:
-        self.pool.release(request.pages)
-        request.pages = array("i")
+            self.cache.release(request)

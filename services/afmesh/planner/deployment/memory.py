@@ -12,7 +12,6 @@ from afmesh.runtime.config import EngineConfig
 from afmesh.spec.footprint import attention_footprint, colocated_footprint, ffn_footprint, shard_bytes
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.shards import Layout, Shard
-from afmesh.spec.sizes import PAGE
 
 _DEFAULTS = EngineConfig()
 
@@ -22,10 +21,10 @@ class DeviceMemory(NamedTuple):
 
     device: Device
     declared: Callable[[int], int]  # bytes besides the KV cache
-    kv_bytes: int  # for each sequence; zero where no attention worker runs
+    kv_bytes: Callable[[int], int]  # zero where no attention worker runs
 
     def utilization(self, sequences: int) -> float:
-        return (self.declared(sequences) + sequences * self.kv_bytes) / self.device.memory_bytes
+        return (self.declared(sequences) + self.kv_bytes(sequences)) / self.device.memory_bytes
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,9 +43,8 @@ def step_tokens(device: Device, sequences: int) -> int:
     return max(_DEFAULTS.step_tokens(device.on_gpu), sequences)
 
 
-def sequence_bytes(work: Workload) -> int:
-    """One sequence's KV cache, whose last page is half full on average."""
-    return (work.context + PAGE // 2) * work.spec.layers * work.cached_bytes
+def pool_bytes(work: Workload, device: Device, sequences: int) -> int:
+    return work.cache.needed(sequences, step_tokens(device, sequences), work.context)
 
 
 def split_memory(work: Workload, cluster: Cluster, shape: Split) -> list[DeviceMemory]:
@@ -59,10 +57,10 @@ def split_memory(work: Workload, cluster: Cluster, shape: Split) -> list[DeviceM
             attention = attention_footprint(spec, work.row, step_tokens(device, sequences), sequences, shards)
             return attention_workers * attention.total + ffn_workers * ffn
 
-        return DeviceMemory(device, declared, attention_workers * sequence_bytes(work))
+        return DeviceMemory(device, declared, lambda count: attention_workers * pool_bytes(work, device, count))
 
     if not shape.shares_gpus:
-        return [shared_by(1, 0), DeviceMemory(cluster.ffn, lambda _: ffn, 0)]
+        return [shared_by(1, 0), DeviceMemory(cluster.ffn, lambda _: ffn, lambda _: 0)]
     attention_on, ffn_on = (Counter(place.gpu for place in side) for side in shape.places(cluster))
     return [shared_by(attention_on[gpu], ffn_on[gpu]) for gpu in range(shape.gpus)]
 
@@ -73,8 +71,8 @@ def colocated_memory(work: Workload, device: Device, shape: Colocated) -> list[D
     def declared(sequences: int) -> int:
         return colocated_footprint(spec, work.dtype, step_tokens(device, sequences), sequences, shard).total
 
-    # Tensor parallelism copies KV heads that are too few to divide.
-    return [DeviceMemory(device, declared, sequence_bytes(work) // min(shape.slices, spec.kv_shape[1]))]
+    ways = min(shape.slices, work.kv_heads)
+    return [DeviceMemory(device, declared, lambda count: pool_bytes(work, device, count) // ways)]
 
 
 def model_bytes(work: Workload, device: Device) -> int:

@@ -81,12 +81,14 @@ class Calibration(BaseModel):
 
 
 def subject_of(work: Workload) -> str:
-    """Names all that kernel times depend on. The number of layers and the context are not among it."""
-    spec = work.spec
-    sizes = (
-        spec.vocab_size, spec.hidden_size, spec.heads, spec.kv_shape, spec.projection_parameters, spec.dense_width,
+    """Names all that kernel times depend on. The number of layers is not among it, and the context only in part."""
+    spec, heads, cached = work.spec, work.spec.attention.heads, tuple(work.spec.attention.caches[0])[:3]
+    sizes: tuple[object, ...] = (
+        spec.vocab_size, spec.hidden_size, heads, cached, spec.projection_parameters, spec.dense_width,
         spec.experts, spec.expert_width, spec.choices, [sparse for sparse, _ in work.layer_kinds],
     )  # fmt: skip
+    if not work.uniform:
+        sizes += work.context, work.cached_bytes
     shape = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
     formats = f"{work.dtype}, weights {'fp8' if spec.fp8 else spec.checkpoint_dtype}, KV cache {work.kv_dtype}"
     return f"{spec.architecture} {shape} in {formats}, frames {'fp8' if work.fp8_frames else work.dtype}"

@@ -7,6 +7,7 @@ from afmesh.planner.hardware.gpus import Gpu
 from afmesh.planner.hardware.software import Software
 from afmesh.planner.hardware.timings import Curve, KernelTimes
 from afmesh.planner.workload import Workload
+from afmesh.spec.mixers import Latent
 from afmesh.spec.model import DTYPE_BYTES
 
 # Measured with afmesh's kernels on an H100.
@@ -32,7 +33,7 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
         return curve(lambda rows: math.hypot(read, rows * row) + rows * row_bytes / bandwidth)
 
     hidden = spec.hidden_size
-    attention = software.latent_attention if spec.latent else software.attention
+    attention = software.latent_attention if isinstance(spec.attention, Latent) else software.attention
     cached = math.hypot(work.cached_bytes / bandwidth, work.cached_flops / (peaks[2] * attention))
     return KernelTimes(
         layer=matmul(

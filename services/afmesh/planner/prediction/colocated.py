@@ -28,7 +28,7 @@ def colocated_shapes(work: Workload, cluster: Cluster, gpus: int) -> Iterator[Co
         yield Colocated(1, gpus, on_ffn_gpus=bool(other))
         within = [size for size in range(2, device.per_host) if not (device.per_host % size or gpus % size)]
         for size in sorted({*within, *group_sizes(gpus, device.per_host)} - {1}) if device.on_gpu else ():
-            if not work.spec.heads % size and size <= min(2 * device.per_host, max_tp):
+            if not work.spec.attention.heads % size and size <= min(2 * device.per_host, max_tp):
                 yield Colocated(size, gpus // size, "tensor", 1, bool(other))
             for lanes in (1, 2) if size <= max_ep else ():
                 yield Colocated(size, gpus // size, "expert", lanes, bool(other))
@@ -38,7 +38,7 @@ def colocated_steady_state(work: Workload, cluster: Cluster, shape: Colocated, s
     spec, row, device = work.spec, work.row, device_of(cluster, shape)
     kernels, lanes, ep, tp = device.kernels, min(shape.microbatches, sequences), shape.attention, shape.slices
     tokens, largest = sequences / lanes, layout_of(spec, ep, tp, 1).shards[-1]
-    cache = kernels.cache(longest_context(work, tokens, ep)) / min(tp, spec.kv_shape[1])
+    cache = kernels.cache(longest_context(work, tokens, ep)) / min(tp, work.kv_heads)
     attend = kernels.layer(tokens) / tp + cache + kernels.layer_gaps
     remote = max(1 - device.per_host / shape.gpus, 0.0)
     byte = max(

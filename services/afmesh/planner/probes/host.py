@@ -4,9 +4,10 @@ import timeit
 
 import torch
 
-from afmesh.attention.kvcache.pages import PagePool
+from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.runner.inputs import InputBuffer, Shape
 from afmesh.attention.scheduler.scheduler import Request, Scheduler
+from afmesh.spec.pools import Pools
 from afmesh.transport.merging import Merger
 
 _SEQUENCES = 128
@@ -17,7 +18,7 @@ _WORKERS, _LANES = 256, 3
 def sequence_seconds() -> float:
     """To plan a decode step, lay it out and apply its result, for each sequence."""
     length = 8 * _STEPS
-    scheduler = Scheduler(PagePool(_SEQUENCES * length), 1, _SEQUENCES, _SEQUENCES, prefix_caching=True)
+    scheduler = Scheduler(KvManager(Pools(_SEQUENCES * length), prefix_caching=True), 1, _SEQUENCES, _SEQUENCES)
     scheduler.add(*(Request([index], length) for index in range(_SEQUENCES)))
     inputs = InputBuffer(_SEQUENCES, _SEQUENCES, length, torch.device("cpu"), depth=1)
 

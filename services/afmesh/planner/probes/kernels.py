@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from afmesh.planner.hardware.timings import Curve, KernelTimes, experts_touched
 from afmesh.planner.workload import Workload
 from afmesh.spec.footprint import shard_bytes
 from afmesh.spec.model import DTYPE_BYTES, ModelSpec
+from afmesh.spec.pools import CacheBytes, Pools, pages_for
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout, Shard
 from afmesh.spec.sizes import MAX_ROWS
@@ -119,9 +121,12 @@ class KernelProbe:
         )
 
     def _truncate(self, spec: ModelSpec, layer_bytes: int, sparse: bool) -> ModelSpec:
-        """As many layers of one kind as the budget holds."""
-        layers = max(min(self._budget // layer_bytes, _MAX_LAYERS, self._spec.layers), 1)
-        return replace(spec, layers=layers, sparse_layers=tuple(range(layers * sparse)))
+        """As many layers with one kind of FFN as the budget holds. The mixers' pattern is repeated whole."""
+        own = spec.mixers
+        period = next(size for size in range(1, len(own) + 1) if own[size:] == own[: len(own) - size])
+        layers = min(self._budget // layer_bytes, _MAX_LAYERS, self._spec.layers)
+        mixers = own[: min(period, max(_MAX_LAYERS, own.index(spec.attention) + 1))] * max(layers // period, 1)
+        return replace(spec, mixers=mixers, sparse_layers=tuple(range(len(mixers) * sparse)))
 
     def _sweep(self, sizes: Iterable[int], work: Callable[[int], Callable[[], object]]) -> dict[int, float]:
         found: dict[int, float] = {}
@@ -138,11 +143,13 @@ class KernelProbe:
         layer_bytes = max(whole.projection_parameters * self._weight_bytes, self._budget // 8 * (device.type == "cuda"))
         spec = self._truncate(replace(whole, vocab_size=vocab_size), layer_bytes, bool(whole.sparse_layers))
         decoder = Decoder(spec, self._weights, self._kernels, Layout.of(spec))
-        pool_pages = max(self._budget // (spec.layers * work.cached_bytes * PAGE), _SEQUENCES[-1])
-        pages = min(-(-work.context // PAGE), pool_pages // 4)  # of one sequence
+        costs = CacheBytes.of(spec, work.kv_dtype)
+        states = min(max(self._budget // costs.bounded, 4), _SEQUENCES[-1]) if costs.recurrent else 0
+        pool_pages = max(self._budget // (costs.page + (not states) * costs.bounded), _SEQUENCES[-1])
+        pages = min(pages_for(work.context), pool_pages // 4)  # of one sequence
         pool_pages = min(pool_pages, pages * _SEQUENCES[-1])
-        cache = KvCache.allocate(spec, pool_pages, pages * PAGE, work.kv_dtype, device)
-        for stored in cache.layers:
+        cache = KvCache.allocate(spec, Pools(pool_pages, states or pool_pages), pages * PAGE, work.kv_dtype, device)
+        for stored in chain(*cache.layers):
             stored.copy_(torch.randn(stored.shape, device=device).clamp_(-fp8.LARGEST, fp8.LARGEST))
         port = _NoFfn(routed_buffers(work.row, _SEQUENCES[-1], device))
 
@@ -157,7 +164,7 @@ class KernelProbe:
             greedy, out = Sampling(floats, floats + 1, floats, integers, integers, integers), integers.clone()
             return lambda: self._kernels.sample(decoder.logits(hidden), greedy, out)
 
-        short = self._sweep(_SEQUENCES, partial(layers, 1))
+        short = self._sweep([size for size in _SEQUENCES if size <= (states or size)], partial(layers, 1))
         long = self._sweep([size for size in short if size * pages <= pool_pages], partial(layers, pages))
         added = [(size * pages * PAGE, (taken - short[size]) / spec.layers) for size, taken in long.items()]
         heads = self._sweep(_SEQUENCES, head)
@@ -195,7 +202,7 @@ class KernelProbe:
 
     def _shard(self, sparse: bool) -> tuple[ModelSpec, Shard]:
         """The largest shard of which the budget holds two layers."""
-        one = replace(self._spec, layers=1, sparse_layers=(0,) * sparse, shared_width=0)
+        one = replace(self._spec, mixers=(self._spec.attention,), sparse_layers=(0,) * sparse, shared_width=0)
         parts = -(-2 * shard_bytes(one, Layout.of(one).shards[0], self._work.dtype) // self._budget)
         ep, tp = (min(parts, one.experts), 1) if sparse else (1, parts)
         spec = self._truncate(one, shard_bytes(one, Layout.of(one, ep, tp).shards[-1], self._work.dtype), sparse)
@@ -208,7 +215,8 @@ def _decodes(sequences: int, pages: int, pool_pages: int, device: torch.device) 
     starts = torch.arange(sequences + 1, dtype=torch.int32, device=device)
     lengths = torch.full_like(starts[1:], pages * PAGE)
     slots = own[pages - 1 :: pages] * PAGE + PAGE - 1
-    return PagedBatch(starts[-1:].clone(), lengths - 1, slots, starts, lengths, starts[:-1] * pages, own, sequences, 1)
+    tables, states = (starts, lengths, firsts := starts[:-1] * pages, own), starts[:-1, None].repeat(1, 2)
+    return PagedBatch(starts[-1:].clone(), lengths - 1, slots, *tables, sequences, 1, slots, firsts, states)
 
 
 def _curve(points: Iterable[tuple[float, float]]) -> Curve:

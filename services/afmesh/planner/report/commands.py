@@ -5,7 +5,7 @@ import os
 import shlex
 from collections import Counter
 
-from afmesh.planner.deployment.memory import sequence_bytes, step_tokens
+from afmesh.planner.deployment.memory import pool_bytes, step_tokens
 from afmesh.planner.deployment.shapes import Colocated, Prediction, Split, spread
 from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.prediction.colocated import device_of
@@ -49,7 +49,7 @@ def commands(model: str, predictor: Predictor, prediction: Prediction) -> list[s
         max_num_batched_tokens=tokens if tokens != EngineConfig().step_tokens(on_gpu) else None,
         kv_cache_dtype=config.kv_cache_dtype,
         gpu_memory_utilization=utilization if on_gpu and utilization != EngineConfig.gpu_memory_utilization else None,
-        kv_cache_memory_bytes=None if on_gpu else sequences * sequence_bytes(predictor.work),
+        kv_cache_memory_bytes=None if on_gpu else pool_bytes(predictor.work, cluster.attention, sequences),
     )
 
     def front(attention: int) -> str:

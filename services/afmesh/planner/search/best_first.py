@@ -126,7 +126,7 @@ class Search:
                 "--quantization fp8": has_fp8 and not work.spec.fp8,
             }
         else:
-            cache = sequences * memory.kv_bytes / _GIB
+            cache = memory.kv_bytes(sequences) / _GIB
             taken += f" and {cache:,.1f} for the KV cache of {sequences} x {work.context:,} tokens"
             remedies = {
                 "a lower --context": True,

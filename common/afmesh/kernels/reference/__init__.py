@@ -9,23 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from afmesh.kernels import fp8
+from afmesh.kernels.reference import attention, delta
 from afmesh.kernels.types import (
     NO_TOKEN,
-    PAGE,
+    PLAIN,
     Adjustments,
+    ExpertForm,
     Gate,
     Matrices,
     Matrix,
-    PagedBatch,
     Prepared,
     Routed,
     Sampling,
 )
+from afmesh.spec.model import SWIGLU, Activation
 
 
 class Kernels:
     keeps_fp8 = False  # whether matrices may be given in FP8
     keeps_bfloat16 = False  # whether they may be given in bfloat16, though the model computes in float32
+
+    rotate_and_store = staticmethod(attention.rotate_and_store)
+    rotate_and_store_latent = staticmethod(attention.rotate_and_store_latent)
+    pick_tokens = staticmethod(attention.pick_tokens)
+    attend = staticmethod(attention.attend)
+    convolve = staticmethod(delta.convolve)
+    delta_rule = staticmethod(delta.delta_rule)
+    gated_norm = staticmethod(delta.gated_norm)
 
     def prepare(self, weight: Matrix) -> Prepared:
         """A matrix in the form that `linear` reads fastest. Nothing else may use the result."""
@@ -42,77 +52,14 @@ class Kernels:
         """For a matrix that was not prepared."""
         return F.linear(x.float(), fp8.plain(cast(Matrix, weight), torch.float32).float())
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
-        """Replaces each row by its RMS norm."""
-        x.copy_(_rms_norm(x, weight, eps))
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> None:
+        """Writes each row's RMS norm to `out`, or else in its place."""
+        (x if out is None else out).copy_(attention.rms_norm(x, weight, eps))
 
     def add_norm(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
         """Adds `x * scale` to `residual` in place, and writes the sum's RMS norm to `out`."""
         residual.add_(x, alpha=scale)
-        return out.copy_(_rms_norm(residual, weight, eps))
-
-    def rotate_and_store(
-        self, q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, angles: Tensor, cache: Tensor, batch: PagedBatch
-    ) -> None:
-        """Applies each head's norm and rotary position, to Q in place, and writes K and V to the cache.
-
-        q: [tokens, heads, head_dim]. kv: [tokens, 2 * kv_heads, head_dim], overwritten. norms: [2, head_dim].
-        angles: [positions, head_dim], cosines then sines. cache: [2, kv_heads, slots, head_dim].
-        """
-        cos, sin = angles[batch.positions, None].chunk(2, -1)
-        for index, x in enumerate((q, kv[:, : cache.shape[1]])):
-            low, high = (x if norms is None else _rms_norm(x, norms[index], eps)).chunk(2, -1)
-            x.copy_(_rotate(low, high, cos, sin))
-        _store(kv, cache, batch)
-
-    def rotate_and_store_latent(
-        self,
-        q: Tensor,
-        out: Tensor,
-        latent: Tensor,
-        interleaved: bool,
-        angles: Tensor,
-        cache: Tensor,
-        batch: PagedBatch,
-    ) -> None:
-        """Rotates q [tokens, heads, head_dim] into `out`, and caches `latent` with its last head_dim values rotated.
-
-        Interleaved pairs come out as two halves, in queries and keys alike. cache: [1, 1, slots, latent width].
-        """
-        cos, sin = angles[batch.positions, None].chunk(2, -1)
-        key = latent[:, None, -q.shape[2] :]
-        for x, target in ((q, out), (key, key)):
-            low, high = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-            target.copy_(_rotate(low, high, cos, sin))
-        _store(latent[:, None], cache, batch)
-
-    def attend(self, q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int) -> Tensor:
-        """Causal attention of q [tokens, heads, width] over each sequence's pages.
-
-        A cache of latents holds keys alone, and their first `value_dim` columns serve as the values.
-        """
-        kinds, kv_heads, _, width = cache.shape
-        paged = cache.view(kinds * kv_heads, -1, PAGE * width)
-        out = q.new_zeros(q.shape)
-        starts = batch.starts.tolist()
-        for index, (length, first) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
-            if not length:
-                continue
-            rows = slice(starts[index], starts[index + 1])
-            pages = batch.pages[first : first - (-length // PAGE)]
-            held = paged.index_select(1, pages).view(kinds, 1, kv_heads, -1, width)[..., :length, :].to(q.dtype)
-            k, v = held[0], held[-1]
-            if index < batch.decodes:  # the heads that share a KV head act as its queries
-                grouped = q[rows].view(1, kv_heads, -1, width)
-                # With no mask, torch turns NaN scores into zeros if there are too few to fill a vector.
-                mask = q.new_zeros(1, length) if length < 32 else None
-                out[rows] = F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(1, -1, width)
-            else:
-                visible = torch.arange(length, device=q.device) <= batch.positions[rows, None]
-                chunk = q[rows].transpose(0, 1)[None]
-                attended = F.scaled_dot_product_attention(chunk, k, v, visible, scale=scale, enable_gqa=True)
-                out[rows] = attended[0].transpose(0, 1)
-        return out[..., :value_dim]
+        return out.copy_(attention.rms_norm(residual, weight, eps))
 
     def gate(self, logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
         """Chooses each token's experts, the best first. Tokens past `count` get none."""
@@ -127,6 +74,8 @@ class Kernels:
         weights = scores.gather(1, experts)
         if rule.renormalize:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
+        if gate.gains is not None:
+            weights *= gate.gains[experts]
         into.weights[:, :top_k] = weights if rule.scale == 1 else weights * rule.scale
         if gate.ids is not None:
             pieces = torch.arange(into.experts.shape[1] - top_k, device=experts.device)
@@ -135,11 +84,19 @@ class Kernels:
         into.experts.copy_(experts)
         into.experts[int(count) :] = -1
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def activate(self, x: Tensor, activation: Activation = SWIGLU) -> Tensor:
+        """Joins each row's two halves: the gate, and up."""
         gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up
+        if activation == SWIGLU:
+            return F.silu(gate) * up
+        (slope, cubic, limit, shift), gate, up = activation, gate.float(), up.float()
+        if limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return (gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + shift)).to(x.dtype)
 
-    def experts(self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
+    def experts(
+        self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN
+    ) -> Tensor:
         """Each chosen expert's weighted output, [tokens, top_k, hidden]; undefined where the choice is -1.
 
         load: [2, experts] int64, to which it adds the tokens that each expert got, and 1 if it got any.
@@ -158,8 +115,12 @@ class Kernels:
             groups = routed.hidden[pairs // top_k].split([size for size in sizes if size])
             used = [expert for expert, size in enumerate(sizes) if size]
             up = torch.cat([self.linear(x, gate_up[expert]) for expert, x in zip(used, groups, strict=True)])
-            groups = self.swiglu(up).split([len(x) for x in groups])
+            if form.gate_up_bias is not None:
+                up += form.gate_up_bias[chosen[skipped:]]
+            groups = self.activate(up, form.activation).split([len(x) for x in groups])
             result = torch.cat([self.linear(x, down[expert]) for expert, x in zip(used, groups, strict=True)])
+            if form.down_bias is not None:
+                result += form.down_bias[chosen[skipped:]]
             out[pairs] = result.mul_(routed.weights.flatten()[pairs, None])
         return out.view(tokens, top_k, -1)
 
@@ -205,23 +166,6 @@ class Kernels:
 def finite_rows(logits: Tensor) -> Tensor:
     """Whether each row is all finite. Both extremes carry a NaN, and `isfinite` would copy the rows several times."""
     return logits.amin(-1).isfinite() & logits.amax(-1).isfinite()
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
-
-
-def _rotate(low: Tensor, high: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def _store(rows: Tensor, cache: Tensor, batch: PagedBatch) -> None:
-    """An FP8 cache has no scales: what is too large for it is clipped."""
-    count = int(batch.count)
-    rows = rows[:count].transpose(0, 1)
-    if cache.dtype == fp8.DTYPE:
-        rows, cache = rows.clamp(-fp8.LARGEST, fp8.LARGEST).to(fp8.DTYPE).view(torch.uint8), cache.view(torch.uint8)
-    cache.flatten(0, 1)[:, batch.slots[:count]] = rows
 
 
 def _mix(x: Tensor) -> Tensor:

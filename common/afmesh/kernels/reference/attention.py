@@ -1,0 +1,127 @@
+"""Attention over the paged KV cache in plain torch: writing to the cache, choosing what to read, and reading it."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from afmesh.kernels import fp8
+from afmesh.kernels.types import PAGE, PagedBatch, Rotary
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+
+
+def _rotate(x: Tensor, rotary: Rotary, batch: PagedBatch) -> None:
+    """x: [tokens, heads, width], in place."""
+    cos, sin = rotary.angles[batch.positions, None].chunk(2, -1)
+    pairs = cos.shape[-1]
+    if rotary.pairing == "neighbours":
+        low, high = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    else:
+        low, high = x[..., :pairs], x[..., pairs if rotary.pairing == "halves" else x.shape[-1] // 2 :][..., :pairs]
+    turned = low * cos - high * sin, high * cos + low * sin
+    low.copy_(turned[0])
+    high.copy_(turned[1])
+
+
+def _store(rows: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+    """An FP8 cache has no scales: what is too large for it is clipped."""
+    count = int(batch.count)
+    rows = rows[:count].transpose(0, 1)
+    if cache.dtype == fp8.DTYPE:
+        rows, cache = rows.clamp(-fp8.LARGEST, fp8.LARGEST).to(fp8.DTYPE).view(torch.uint8), cache.view(torch.uint8)
+    cache.flatten(0, 1)[:, batch.slots[:count]] = rows
+
+
+def rotate_and_store(
+    q: Tensor, kv: Tensor, norms: Tensor | None, eps: float, rotary: Rotary, cache: Tensor, batch: PagedBatch
+) -> None:
+    """Applies each head's norm and rotary position, to Q in place, and writes K and V to the cache.
+
+    q: [tokens, heads, head_dim]. kv: [tokens, kinds * kv_heads, head_dim], overwritten.
+    norms: [2 or 3, head_dim], for Q, K and perhaps V. cache: [kinds, kv_heads, slots, head_dim].
+    """
+    keys, values = kv[:, : cache.shape[1]], kv[:, cache.shape[1] :]
+    for x, weight in zip((q, keys, values), () if norms is None else norms, strict=False):
+        x.copy_(rms_norm(x, weight, eps))
+    _rotate(q, rotary, batch)
+    _rotate(keys, rotary, batch)
+    _store(kv, cache, batch)
+
+
+def rotate_and_store_latent(
+    q: Tensor, out: Tensor, latent: Tensor, rotary: Rotary, cache: Tensor, batch: PagedBatch
+) -> None:
+    """Rotates q [tokens, heads, dim] into `out`, and caches `latent` with its last dim values rotated.
+
+    Neighbours come out as two halves, in queries and keys alike. cache: [1, 1, slots, latent width].
+    """
+    key = latent[:, None, -q.shape[2] :]
+    for x, target in ((q, out), (key, key)):
+        target.copy_(torch.cat([x[..., ::2], x[..., 1::2]], -1) if rotary.pairing == "neighbours" else x)
+        _rotate(target, Rotary(rotary.angles), batch)
+    _store(latent[:, None], cache, batch)
+
+
+def _contexts(cache: Tensor, batch: PagedBatch) -> Iterator[tuple[int, slice, int, Tensor]]:
+    """For each sequence: its index, its rows, the first position that they see, and the cache from there on."""
+    kinds, kv_heads, _, width = cache.shape
+    paged, starts = cache.view(kinds * kv_heads, -1, batch.page * width), batch.starts.tolist()
+    for index, (length, first) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
+        if length:
+            rows = slice(starts[index], starts[index + 1])
+            begin = max(length - (rows.stop - rows.start) - batch.window + 1, 0) if batch.window else 0
+            pages = batch.pages[first + begin // batch.page : first - (-length // batch.page)]
+            held = paged.index_select(1, pages).view(kinds, kv_heads, -1, width)
+            yield index, rows, begin, held[:, :, begin % batch.page :][:, :, : length - begin]
+
+
+def attend(
+    q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int, sinks: Tensor | None = None
+) -> Tensor:
+    """Causal attention of q [tokens, heads, width] over each sequence's pages.
+
+    A cache of latents holds keys alone, and their first `value_dim` columns serve as the values.
+    sinks: [heads] float32, each the score of one more key, whose value is zero.
+    """
+    (_, kv_heads, _, width), out = cache.shape, q.new_zeros(q.shape)
+    for index, rows, begin, stored in _contexts(cache, batch):
+        held, length = stored.to(q.dtype)[:, None], stored.shape[2]
+        if index < batch.decodes:  # the heads that share a KV head act as its queries
+            queries = q[rows].view(1, kv_heads, -1, width)
+            # With no mask, torch turns NaN scores into zeros if there are too few to fill a vector.
+            mask = q.new_zeros(1, length) if length < 32 or sinks is not None else None
+        else:
+            queries = q[rows].transpose(0, 1)[None]
+            behind = batch.positions[rows, None] - torch.arange(begin, begin + length, device=q.device)
+            mask = q.new_zeros(behind.shape).masked_fill_(
+                (behind < 0) | (behind >= (batch.window or 2**30)), -torch.inf
+            )
+        if sinks is not None and mask is not None:
+            shape, own = queries.shape[:3], sinks.to(q.dtype).view(1, queries.shape[1], -1, 1)
+            held, mask = F.pad(held, (0, 0, 0, 1)), torch.cat([mask.expand(*shape, -1), own.expand(*shape, 1)], -1)
+        attended = F.scaled_dot_product_attention(queries, held[0], held[-1], mask, scale=scale, enable_gqa=True)
+        out[rows] = attended.reshape(1, -1, width) if index < batch.decodes else attended[0].transpose(0, 1)
+    return out[..., :value_dim]
+
+
+def pick_tokens(q: Tensor, weights: Tensor, keys: Tensor, batch: PagedBatch, top_k: int, longest: int) -> PagedBatch:
+    """A batch in which each token sees only its `top_k` best of those up to it. Of equals, the earlier is better.
+
+    A score is the sum over heads of weights [tokens, heads] times relu(q . key). No context is past `longest`.
+    q: [tokens, heads, width]. keys: [1, 1, slots, width].
+    """
+    picked, page_starts = batch.slots.new_zeros((len(q), top_k)), batch.page_starts.tolist()
+    for index, rows, _, held in _contexts(keys, batch):
+        at = torch.arange(held.shape[2], device=q.device)
+        slots, own = batch.pages[page_starts[index] + at // PAGE] * PAGE + at % PAGE, held[0, 0].float().T
+        for row in range(rows.start, rows.stop):
+            best = at[: len(at) - (rows.stop - 1 - row)]
+            if len(best) > top_k:
+                scores = weights[row].float() @ (q[row].float() @ own[:, : len(best)]).relu_()
+                best = scores.argsort(descending=True, stable=True)[:top_k].sort().values
+            picked[row, : len(best)] = slots[best]
+    return batch.picking(picked, torch.where(batch.slots >= 0, (batch.positions + 1).clamp_(max=top_k), 0))

@@ -1,0 +1,171 @@
+"""A gated delta layer's recurrence.
+
+A decoding sequence streams its state through the processors once. A prompt goes in chunks: all chunks at once solve
+for how their tokens depend on each other, and then each head walks through them with matrix products.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from afmesh.kernels import types
+from afmesh.kernels.triton import tiles
+from afmesh.kernels.types import PagedBatch
+
+L2_EPS = tl.constexpr(types.L2_EPS)
+
+
+@triton.jit
+def _gates(
+    gates: tl.tensor, real: tl.tensor, rates: tl.tensor, head: tl.tensor, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """How far a token moves the state, and the logarithm of its decay. Both are zero where it is not real."""
+    move = tl.sigmoid(tl.load(gates + head, real, 0.0).to(tl.float32))
+    x = tl.load(gates + HEADS + head, real, 0.0).to(tl.float32) + tl.load(rates + HEADS + head)
+    small = tl.exp(-tl.abs(x))
+    softplus = tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.where(real, move, 0.0), tl.where(real, tl.load(rates + head) * softplus, 0.0)
+
+
+@triton.jit
+def _step(
+    mixed: tl.tensor, gates: tl.tensor, gate_stride: int, rates: tl.tensor, states: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, slots: tl.tensor,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:  # fmt: skip
+    head, sequence = tl.program_id(0) // tl.cdiv(V, BLOCK_V), tl.program_id(1)
+    token = tl.load(starts + sequence).to(tl.int64)
+    source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
+    real = token < tl.load(starts + sequence + 1)
+    row = (tl.program_id(0) % tl.cdiv(V, BLOCK_V) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
+    column = tl.arange(0, BLOCK_K)[None, :]
+    inside = real & (row < V) & (column < K)
+    states += (head * V + row) * K + column
+    state = tl.load(states + source * (HEADS * V * K), inside & (source >= 0), 0.0, eviction_policy="evict_first")
+
+    mixed += token * (2 * KEY_HEADS * K + HEADS * V)
+    queries = mixed + head // (HEADS // KEY_HEADS) * K + column
+    q = tl.load(queries, real & (column < K), 0.0).to(tl.float32)
+    k = tl.load(queries + KEY_HEADS * K, real & (column < K), 0.0).to(tl.float32)
+    v = tl.load(mixed + 2 * KEY_HEADS * K + head * V + row, real & (row < V), 0.0).to(tl.float32)
+    q *= tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + L2_EPS) * K)
+    k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + L2_EPS)
+    move, log_decay = _gates(gates + token * gate_stride, real, rates, head, HEADS)
+
+    state *= tl.exp(log_decay)
+    state += move * (v - tl.sum(state * k, 1, keep_dims=True)) * k
+    tl.store(states + target * (HEADS * V * K), state, inside, eviction_policy="evict_first")
+    tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), real & (row < V))
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _solve(
+    mixed: tl.tensor, gates: tl.tensor, gate_stride: int, rates: tl.tensor, squares: tl.tensor, factors: tl.tensor,
+    starts: tl.tensor, first_sequence: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes a chunk's two squares: from its tokens' errors to their moves, and from those to their answers.
+
+    A token's factors scale its query's and its key's product with the state, scale its move by the chunk's end, and
+    give the decay so far. They include the norms, so that the products take queries and keys as they are.
+    """
+    head, sequence = tl.program_id(0) % HEADS, first_sequence + tl.program_id(1)
+    first, end = tl.load(starts + sequence) + tl.program_id(0) // HEADS * CHUNK, tl.load(starts + sequence + 1)
+    if first >= end:
+        return
+    own, column = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    token, real = (first + own).to(tl.int64), first + own < end
+    queries = mixed + token[:, None] * (2 * KEY_HEADS * K + HEADS * V) + head // (HEADS // KEY_HEADS) * K + column
+    q = tl.load(queries, real[:, None] & (column < K), 0.0)
+    k = tl.load(queries + KEY_HEADS * K, real[:, None] & (column < K), 0.0)
+    q_norm = tl.rsqrt((tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + L2_EPS) * K)
+    k_norm = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + L2_EPS)
+    move, log_decay = _gates(gates + token * gate_stride, real, rates, head, HEADS)
+    so_far = tl.cumsum(log_decay, 0)
+    at = token * HEADS + head
+    tl.store(factors + 4 * at, tl.exp(so_far) * q_norm, real)
+    tl.store(factors + 4 * at + 1, tl.exp(so_far) * k_norm, real)
+    tl.store(factors + 4 * at + 2, tl.exp(tl.min(so_far) - so_far) * k_norm, real)
+    tl.store(factors + 4 * at + 3, tl.exp(so_far), real)
+
+    later, earlier = own[:, None], own[None, :]
+    between = tl.exp(tl.minimum(so_far[:, None] - so_far[None, :], 0.0)) * k_norm[None, :]
+    squares += at[:, None] * (2 * CHUNK) + earlier
+    asked = tl.dot(q, tl.trans(k), input_precision=PRECISION) * between * q_norm[:, None]
+    tl.store(squares + CHUNK, tl.where(later >= earlier, asked, 0.0), real[:, None])
+    coupled = tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * (move * k_norm)[:, None]
+    coupled = tl.where(later > earlier, coupled, 0.0)
+    # Inverts 1 + coupled by blocks that double. Unlike a series of its powers, that stays exact where keys repeat.
+    inverse = tl.where(later == earlier, 1.0, 0.0) - tl.where((later ^ earlier) == 1, coupled, 0.0)
+    for level in range(1, LEVELS):
+        across = tl.dot(inverse, tl.where((later ^ earlier) >> level == 1, coupled, 0.0), input_precision=PRECISION)
+        inverse -= tl.dot(across, inverse, input_precision=PRECISION)
+    tl.store(squares, inverse * move[None, :], real[:, None])
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _walk(
+    mixed: tl.tensor, squares: tl.tensor, factors: tl.tensor, states: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, slots: tl.tensor, first_sequence: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    head, sequence = tl.program_id(0) // tl.cdiv(V, BLOCK_V), first_sequence + tl.program_id(1)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    if start >= end:
+        return
+    source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
+    value = (tl.program_id(0) % tl.cdiv(V, BLOCK_V) * BLOCK_V + tl.arange(0, BLOCK_V))[None, :]
+    own, key = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
+    inside = (key[:, None] < K) & (value < V)
+    states += (head * V + value) * K + key[:, None]
+    state = tl.load(states + source * (HEADS * V * K), inside & (source >= 0), 0.0)
+    for first in range(start, end, CHUNK):
+        token, real = (first + own).to(tl.int64)[:, None], (first + own < end)[:, None]
+        row, at = mixed + token * (2 * KEY_HEADS * K + HEADS * V), token * HEADS + head
+        queries = row + head // (HEADS // KEY_HEADS) * K + key[None, :]
+        q = tl.load(queries, real & (key[None, :] < K), 0.0)
+        k = tl.load(queries + KEY_HEADS * K, real & (key[None, :] < K), 0.0)
+        v = tl.load(row + 2 * KEY_HEADS * K + head * V + value, real & (value < V), 0.0).to(tl.float32)
+        solving = tl.load(squares + at * (2 * CHUNK) + own[None, :], real, 0.0)
+        asked = tl.load(squares + at * (2 * CHUNK) + CHUNK + own[None, :], real, 0.0)
+
+        held = state.to(q.dtype)
+        errors = v - tl.load(factors + 4 * at + 1, real, 0.0) * tl.dot(k, held, input_precision=PRECISION)
+        moves = tl.dot(solving, errors.to(q.dtype), input_precision=PRECISION)
+        answers = tl.load(factors + 4 * at, real, 0.0) * tl.dot(q, held, input_precision=PRECISION)
+        answers = tl.dot(asked, moves.to(q.dtype), answers, input_precision=PRECISION)
+        tl.store(out + at * V + value, answers, real & (value < V))
+        state *= tl.load(factors + 4 * ((tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head) + 3)
+        moves *= tl.load(factors + 4 * at + 2, real, 0.0)
+        state = tl.dot(tl.trans(k), moves.to(q.dtype), state, input_precision=PRECISION)
+    tl.store(states + target * (HEADS * V * K), state, inside)
+
+
+def delta_rule(mixed: Tensor, gates: Tensor, rates: Tensor, states: Tensor, batch: PagedBatch) -> Tensor:
+    (tokens, channels), (_, heads, value_dim, key_dim) = mixed.shape, states.shape
+    key_heads = (channels - heads * value_dim) // (2 * key_dim)
+    sizes = heads, key_heads, key_dim, value_dim, max(triton.next_power_of_2(key_dim), 16)
+    out = mixed.new_empty((tokens, heads, value_dim))
+    if decodes := batch.decodes:
+        tile = tiles.delta_tile(True, mixed)
+        _step[(heads * triton.cdiv(value_dim, tile.columns), decodes)](
+            mixed, gates, gates.stride(0), rates, states, out, batch.starts, batch.states, *sizes, tile.columns,
+            num_warps=tile.warps,
+        )  # fmt: skip
+    if prefills := len(batch.lengths) - decodes:
+        tile, precision = tiles.delta_tile(False, mixed), "ieee" if mixed.dtype == torch.float32 else "tf32"
+        squares = mixed.new_empty((tokens, heads, 2, tile.rows))
+        factors = mixed.new_empty((tokens, heads, 4), dtype=torch.float32)
+        _solve[(heads * triton.cdiv(batch.longest_chunk, tile.rows), prefills)](
+            mixed, gates, gates.stride(0), rates, squares, factors, batch.starts, decodes,
+            *sizes, tile.rows, tile.rows.bit_length() - 1, precision,
+        )  # fmt: skip
+        _walk[(heads * triton.cdiv(value_dim, tile.columns), prefills)](
+            mixed, squares, factors, states, out, batch.starts, batch.states, decodes,
+            *sizes, tile.columns, tile.rows, precision, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return out
