@@ -27,6 +27,7 @@ LONGEST = [
     "tools",
     "stalls",
     "equality",
+    "hybrids",
     "python_api",
     "plan_calibration",
 ]
@@ -99,3 +100,10 @@ def puppet(marked_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
     return pictures.save_vision_checkpoint(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+def dtype(request):
+    """For a test of kernels."""
+    torch.manual_seed(0)
+    return request.param

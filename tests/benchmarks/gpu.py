@@ -26,7 +26,7 @@ CPU_LAYERS = 8
 STEP3_LAYERS = 15
 
 
-def decode(client, streams):
+def decode(client, streams, spec=SPEC):
     """Figures for the time in which all streams decode, with the FFN's counters read inside it."""
     output = 256 if streams > 1 else 512
     prompt = CONTEXT - output // 2
@@ -35,7 +35,7 @@ def decode(client, streams):
         change = counters_during(client, running, streams * (prompt + output // 5), streams * (prompt + output // 3))
         steady = running.result()["steady_decode"]
     batches = change["ffn_batches_total"]
-    layers = change["attention_steps_total"] * SPEC.layers / 1e6
+    layers = change["attention_steps_total"] * spec.layers / 1e6
     attention, wire = change["attention_busy_seconds_total"], change["ffn_wire_seconds_total"]
     shares = attention, wire, change["attention_step_seconds_total"] - attention - wire
     return steady | {
@@ -45,9 +45,9 @@ def decode(client, streams):
     }
 
 
-def decode_row(name, client, streams, bandwidth):
-    got = decode(client, streams)
-    floor = decode_bytes(streams, got["mean_context"], got["experts"]) / bandwidth * 1000
+def decode_row(name, client, streams, bandwidth, spec=SPEC):
+    got = decode(client, streams, spec)
+    floor = decode_bytes(streams, got["mean_context"], got["experts"], spec) / bandwidth * 1000
     row(
         f"{name}: decode, {streams} streams",
         f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
@@ -60,6 +60,10 @@ def standard(name, client, bandwidth):
     bench(client, max_concurrency=8, input_len=700, output_len=8)
     for streams in (64, 1):
         decode_row(name, client, streams, bandwidth)
+    prefill_row(name, client)
+
+
+def prefill_row(name, client):
     prefill = max(
         bench(client, max_concurrency=8, input_len=2048, output_len=1)["input_tokens_per_s"] for _ in range(2)
     )

@@ -10,7 +10,7 @@ from afmesh.kernels.types import PAGE, PagedBatch, Routed
 from benchmarks.shapes import EXPERT_BYTES, SPEC
 from benchmarks.timing import copy_bandwidth, microseconds
 
-KERNELS = TritonKernels()
+KERNELS, HEADS = TritonKernels(), SPEC.attention
 randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 arange = partial(torch.arange, device="cuda", dtype=torch.int32)
 
@@ -72,13 +72,13 @@ def paged_batch(sequences, context, new=1):
 
 @cache
 def attention_inputs(sequences, context, new):
-    caches = [randn(2, SPEC.kv_heads, sequences * context, SPEC.head_dim) for _ in range(4 if sequences > 8 else 32)]
-    return randn(sequences * new, SPEC.heads, SPEC.head_dim), caches, paged_batch(sequences, context, new)
+    caches = [randn(2, HEADS.kv_heads, sequences * context, HEADS.head_dim) for _ in range(4 if sequences > 8 else 32)]
+    return randn(sequences * new, HEADS.heads, HEADS.head_dim), caches, paged_batch(sequences, context, new)
 
 
 def time_attention(sequences, context, new=1):
     q, caches, batch = attention_inputs(sequences, context, new)
-    return microseconds(*(partial(KERNELS.attend, q, kv, batch, SPEC.attention_scale, SPEC.head_dim) for kv in caches))
+    return microseconds(*(partial(KERNELS.attend, q, kv, batch, HEADS.scale, HEADS.head_dim) for kv in caches))
 
 
 def main():
@@ -92,7 +92,7 @@ def main():
     for sequences, context in ((1, 1024), (16, 1024), (64, 1024), (64, 4096)):
         ours, read = (
             time_attention(sequences, context),
-            2 * sequences * context * SPEC.kv_values_per_token / SPEC.layers,
+            sequences * HEADS.traffic(context, 2),
         )
         print(f"| {sequences} x {context} | {ours:.0f} | {read / bandwidth / ours * 1e6:.0%} |")
 

@@ -30,7 +30,7 @@ def main():
             answer = client.complete(random.Random(0).choices(range(100, 40000), k=length), 1, echo=True, logprobs=1)
             assert len(answer["choices"][0]["logprobs"]["tokens"]) == length + 1
             peaks = ", ".join(f"{role} +{(status(pid, 'VmHWM') - idle[role]) / MIB:.0f}" for role, pid in pids.items())
-            cache, logits = (4 * length * width / MIB for width in (spec.kv_values_per_token, spec.vocab_size))
+            cache, logits = spec.cache_traffic(length, "float32") / MIB, 4 * length * spec.vocab_size / MIB
             print(f"{length} tokens in {time.monotonic() - start:.0f} s; peak MiB over idle: {peaks}")
             print(f"  its KV cache is {cache:.0f} MiB, and all its logits would be {logits:.0f}")
 

@@ -41,6 +41,40 @@ STEP3 = {
     "moe_layers_enum": list(range(4, 60)),
     "dtype": "bfloat16",
 }
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_hidden_layers": 24,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "dtype": "bfloat16",
+}
+QWEN3_5_35B_A3B = {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "max_position_embeddings": 262144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "dtype": "bfloat16",
+}
 # Made up, with so little arithmetic that a step's time is the data path's.
 THIN = QWEN3_30B_A3B | {
     "vocab_size": 49152,
@@ -60,7 +94,8 @@ def shape_folder(layers, config=QWEN3_30B_A3B):
     return folder
 
 
-def decode_bytes(streams, context, experts_touched):
-    """What one bfloat16 decode step must read: attention's weights, the output head, the experts, the KV cache."""
-    weights = SPEC.attention_parameters - SPEC.vocab_size * SPEC.hidden_size  # of the embeddings, only a few rows
-    return 2 * (weights + streams * context * SPEC.kv_values_per_token) + SPEC.layers * experts_touched * EXPERT_BYTES
+def decode_bytes(streams, context, experts_touched, spec=SPEC):
+    """What one bfloat16 decode step must move: attention's weights, the output head, the experts, the KV cache."""
+    weights = spec.attention_parameters - spec.vocab_size * spec.hidden_size  # of the embeddings, only a few rows
+    weights += spec.layers * 3 * spec.hidden_size * (experts_touched * spec.expert_width + spec.shared_width)
+    return 2 * weights + streams * spec.cache_traffic(context, "bfloat16")

@@ -20,6 +20,7 @@ from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import DummyWeights
 from afmesh.spec.families import read_spec
 from afmesh.spec.footprint import shard_bytes
+from afmesh.spec.pools import Pools
 from afmesh.spec.rows import BELLS, LAYER_SHIFT, RowFormat
 from afmesh.spec.shards import Layout
 from afmesh.transport import cuda
@@ -61,8 +62,8 @@ class Port:
 def attention_stage(weights):
     """Returns what takes random tokens through all layers, given a port."""
     decoder, batch = Decoder(SPEC, weights, KERNELS, LAYOUT), paged_batch(SEQUENCES, CONTEXT)
-    cache = KvCache.allocate(SPEC, SEQUENCES * CONTEXT // PAGE, CONTEXT, "fp8", DEVICE)
-    for layer in cache.layers:
+    cache = KvCache.allocate(SPEC, Pools(SEQUENCES * CONTEXT // PAGE), CONTEXT, "fp8", DEVICE)
+    for [layer] in cache.layers:
         layer.copy_(randn(layer.shape))
     tokens = torch.zeros(SEQUENCES, dtype=torch.int32, device=DEVICE)
 
@@ -103,7 +104,7 @@ def main():
     attention, port = attention_stage(weights), Port()
     attention(port, new_tokens=True)
     print("| Stage | us a layer | Memory floor, us |\n|---|---|---|")
-    read = SPEC.projection_parameters + SEQUENCES * CONTEXT * SPEC.kv_values_per_token / LAYERS
+    read = SPEC.projection_parameters + SEQUENCES * SPEC.attention.traffic(CONTEXT, 1)
     row("attention", f"{microseconds(lambda: attention(port)) / LAYERS:.0f}", f"{read / bandwidth:.0f}")
     times = {}
     for ffn, rows in ffn_stage(weights, attention):

@@ -34,6 +34,14 @@ def test_rules_keep_the_graphs(client):
     assert gained["attention_graph_steps_total"] == gained["attention_steps_total"] - 1 == 49
 
 
+def test_a_wide_grammar_whose_masks_are_made_beside_the_steps(client, model):
+    narrow = {"type": "array", "items": {"enum": [10, 21, 32]}, "minItems": 12, "maxItems": 12}
+    wide = narrow | {"$defs": {"unused": {"enum": [[index] for index in range(300)]}}}
+    with bystander(client, model):
+        answers = [client.complete(logits.PROMPTS, 60, ignore_eos=False, guided_json=own) for own in (narrow, wide)]
+    assert answers[0]["choices"] == answers[1]["choices"]
+
+
 def test_many_rows_under_preemption(client, model):
     prompts, asked = random_prompts(*[10] * 72, seed=8), logits.KINDS[4] | {"logprobs": 2}
     before = client.metrics()["attention_preemptions_total"]

@@ -3,6 +3,7 @@
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from afmesh.kernels.cpu import compiler, slabs
 from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Gate, Routed
-from afmesh.spec.model import Gating
+from afmesh.kernels.types import PLAIN, ExpertForm, Gate, Rotary, Routed
+from afmesh.spec.model import Activation, Gating
 from support.paging import paged_batch, poison_unwritten
 
 CPU = torch.device("cpu")
@@ -53,14 +54,17 @@ def test_linear(kernels, n, k, narrow):
 
 
 @pytest.mark.parametrize(("tokens", "chosen"), [(1, True), (9, True), (300, True), (3, False)])
-def test_experts(kernels, tokens, chosen):
+@pytest.mark.parametrize("form", ["plain", "gelu", "clipped and biased"])
+def test_experts(kernels, tokens, chosen, form):
+    biased = ExpertForm(Activation(1.7, limit=1.0, shift=1.0), torch.randn(5, 40), torch.randn(5, 72))
+    form = {"plain": PLAIN, "gelu": ExpertForm(Activation(1.6, 0.07))}.get(form, biased)
     routed = Routed(torch.randn(tokens, 72), torch.rand(tokens, 5).topk(3).indices.int(), torch.rand(tokens, 3))
     routed.experts[1::4, 0] = -1
     routed.experts[(routed.experts == 2) | (not chosen)] = -1
     matrices = [[matrix(*shape, narrow=expert % 2) for expert in range(5)] for shape in ((40, 72), (72, 20))]
     load, expected_load = torch.zeros(2, 2, 5, dtype=torch.int64)
-    expected = Kernels().sum_choices(Kernels().experts(routed, *matrices, expected_load), routed.experts)
-    actual = kernels.sum_choices(kernels.experts(routed, *map(kernels.stack, matrices), load), routed.experts)
+    expected = Kernels().sum_choices(Kernels().experts(routed, *matrices, expected_load, form), routed.experts)
+    actual = kernels.sum_choices(kernels.experts(routed, *map(kernels.stack, matrices), load, form), routed.experts)
     assert (actual - expected).abs().max() < 1e-5
     assert load.equal(expected_load)
 
@@ -74,13 +78,15 @@ def test_experts(kernels, tokens, chosen):
         (19, 1, 52, 40, [(70, 1), (9, 1), (50, 20)], 0),
     ],
 )
-def test_attend(kernels, heads, kv_heads, width, rank, sequences, padding):
+@pytest.mark.parametrize("window", [0, 21])
+def test_attend(kernels, heads, kv_heads, width, rank, sequences, padding, window):
     batch, slots = paged_batch(sequences, padding)
+    batch, sinks = replace(batch, window=window), 4 * torch.randn(heads) if window else None
     q = 4 * torch.randn(len(batch.slots), heads + 2, width)[:, :heads]
     cache = torch.randn(1 if rank else 2, kv_heads, slots, width)
     poison_unwritten(cache, batch)
-    expected = Kernels().attend(q.double().contiguous(), cache.double(), batch, width**-0.5, rank or width)
-    assert (kernels.attend(q, cache, batch, width**-0.5, rank or width) - expected).abs().max() < 2e-5
+    expected = Kernels().attend(q.double().contiguous(), cache.double(), batch, width**-0.5, rank or width, sinks)
+    assert (kernels.attend(q, cache, batch, width**-0.5, rank or width, sinks) - expected).abs().max() < 2e-5
 
 
 def test_the_activation_over_the_whole_range(kernels):
@@ -106,7 +112,7 @@ def test_add_norm(kernels, width):
 @pytest.mark.parametrize(("heads", "kv_heads", "width", "normed"), [(6, 2, 22, False), (3, 1, 64, True)])
 def test_rotate_and_store(kernels, heads, kv_heads, width, normed):
     batch, slots = paged_batch([(40, 1), (1, 1), (30, 20)], padding=1)
-    inputs, angles = torch.randn(len(batch.slots), heads + 2 * kv_heads, width), torch.randn(64, width)
+    inputs, angles = torch.randn(len(batch.slots), heads + 2 * kv_heads, width), Rotary(torch.randn(64, width))
     norms = torch.randn(2, width) if normed else None
 
     def run(own):

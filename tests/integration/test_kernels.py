@@ -1,6 +1,6 @@
 """Every Triton kernel against its torch twin: on the GPU if there is one, and in Triton's interpreter otherwise."""
 
-from functools import partial
+from dataclasses import replace
 from itertools import accumulate, product
 
 import pytest
@@ -8,28 +8,16 @@ import torch
 from triton.runtime import interpreter
 
 from afmesh.kernels import fp8
-from afmesh.kernels.reference import Kernels
 from afmesh.kernels.rows import decode_fp8, routed_buffers, view_rows
 from afmesh.kernels.triton import frames, tiles
-from afmesh.kernels.triton.kernels import TritonKernels
-from afmesh.kernels.types import NO_TOKEN, PAGE, Adjustments, Gate, Routed, Sampling
-from afmesh.spec.model import Gating
+from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, Rotary, Routed, Sampling
+from afmesh.spec.model import SWIGLU, Activation, Gating
 from afmesh.spec.rows import ANSWERED, BELLS, RowFormat, label
 from afmesh.transport.slots import Slots
 from support import paging
+from support.twins import DEVICE, FP8_ERROR, ON_GPU, REFERENCE, TRITON, assert_close, ints, paged_batch, randn
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-REFERENCE, TRITON = Kernels(), TritonKernels()
 gpu = pytest.mark.gpu
-paged_batch = partial(paging.paged_batch, device=DEVICE)
-FP8_ERROR = 0.04  # one rounding makes about 0.027
-
-
-@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
-def dtype(request):
-    torch.manual_seed(0)
-    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -43,20 +31,6 @@ def true_rounding_to_fp8(monkeypatch):
         return convert(values, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", mended)
-
-
-def randn(*shape, dtype=torch.float32, scale=1.0):
-    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def assert_close(actual, expected, allowed=0.0):
-    """By relative error, against the reference in float32."""
-    error = (actual.float() - expected).norm() / expected.norm()
-    assert error < max(allowed, {4: 2e-5, 2: 1e-2, 1: FP8_ERROR}[actual.element_size()])
 
 
 @pytest.mark.parametrize("width", [96, 2048])
@@ -84,15 +58,24 @@ def caches(shape, dtype, narrow):
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["", "fp8"])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 5, 128, True)])
-def test_rotate_and_store(dtype, heads, kv_heads, dim, normed, narrow):
+@pytest.mark.parametrize(
+    ("heads", "kinds", "kv_heads", "dim", "normed", "turned", "pairing"),
+    [
+        (6, 2, 2, 24, 0, 24, "halves"),
+        (32, 2, 5, 128, 2, 128, "halves"),
+        (6, 2, 2, 48, 2, 12, "halves"),
+        (4, 2, 1, 48, 3, 12, "spread"),
+        (9, 1, 1, 24, 0, 16, "neighbours"),
+    ],
+)
+def test_rotate_and_store(dtype, heads, kinds, kv_heads, dim, normed, turned, pairing, narrow):
     batch, slots = paged_batch([(40, 1), (17, 1), (1, 1)], padding=1)
-    qkv, angles = randn(4, heads + 2 * kv_heads, dim, dtype=dtype), randn(64, dim)
+    qkv, rotary = randn(4, heads + kinds * kv_heads, dim, dtype=dtype), Rotary(randn(64, turned), pairing)
     qkv[0, -1, 0] = 1000 if narrow else 1  # past FP8's range
-    norms, expected = randn(2, dim, dtype=dtype) if normed else None, qkv.float().clone()
-    cache, expected_cache = caches((2, kv_heads, slots, dim), dtype, narrow)
+    norms, expected = randn(normed, dim, dtype=dtype) if normed else None, qkv.float().clone()
+    cache, expected_cache = caches((kinds, kv_heads, slots, dim), dtype, narrow)
     for kernels, x, into in ((REFERENCE, expected, expected_cache), (TRITON, qkv, cache)):
-        kernels.rotate_and_store(x[:, :heads], x[:, heads:], norms, 1e-6, angles, into, batch)
+        kernels.rotate_and_store(x[:, :heads], x[:, heads:], norms, 1e-6, rotary, into, batch)
     assert_close(qkv[:, :heads], expected[:, :heads])
     assert_close(cache, expected_cache.float())
 
@@ -101,11 +84,12 @@ def test_rotate_and_store(dtype, heads, kv_heads, dim, normed, narrow):
 def test_rotate_and_store_latent(dtype, interleaved, narrow):
     batch, slots = paged_batch([(40, 1), (17, 1), (1, 1)], padding=1)
     q, latent, angles = randn(4, 18, 36, dtype=dtype), randn(4, 68, dtype=dtype), randn(64, 12)
+    rotary = Rotary(angles, "neighbours" if interleaved else "halves")
     cache, expected_cache = caches((1, 1, slots, 52), dtype, narrow)
     out, expected = randn(4, 18, 52, dtype=dtype)[..., 40:], randn(4, 18, 12)
     wide = latent.float().clone()[:, 16:]
-    REFERENCE.rotate_and_store_latent(q.float()[..., 24:], expected, wide, interleaved, angles, expected_cache, batch)
-    TRITON.rotate_and_store_latent(q[..., 24:], out, latent[:, 16:], interleaved, angles, cache, batch)
+    REFERENCE.rotate_and_store_latent(q.float()[..., 24:], expected, wide, rotary, expected_cache, batch)
+    TRITON.rotate_and_store_latent(q[..., 24:], out, latent[:, 16:], rotary, cache, batch)
     assert_close(out, expected)
     assert_close(cache, expected_cache.float())
 
@@ -127,7 +111,7 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
         pytest.param(9, 3, 64, 0, False, [(900, 1), (600, 300)], 0, marks=gpu),
         *(
             pytest.param(*shape, narrow, [(3000, 1), (7, 1), (600, 300)], 0, marks=gpu)
-            for shape in ((64, 1, 256, 0), (128, 1, 576, 512))
+            for shape in ((64, 1, 256, 0), (16, 2, 512, 0), (128, 1, 576, 512))
             for narrow in (False, True)
         ),
     ],
@@ -143,11 +127,30 @@ def test_attend(dtype, heads, kv_heads, dim, rank, narrow, sequences, padding):
     assert_close(TRITON.attend(q, cache, batch, scale, rank or dim)[:count], expected[:count])
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "sinks", "sequences"),
+    [
+        (6, 2, 24, 20, True, [(70, 1), (1, 1), (20, 1), (21, 1), (90, 45), (9, 9)]),
+        (2, 1, 16, 150, False, [(330, 1), (200, 2)]),
+        (2, 1, 16, 0, True, [(130, 1), (40, 7)]),
+        pytest.param(64, 8, 64, 128, True, [(1 + 37 * index, 1) for index in range(40)] + [(900, 700)], marks=gpu),
+        pytest.param(16, 8, 256, 1024, False, [(3000, 1), (2500, 1300)], marks=gpu),
+    ],
+)
+def test_attend_with_a_window_and_sinks(dtype, heads, kv_heads, dim, window, sinks, sequences):
+    batch, slots = paged_batch(sequences)
+    batch, sinks = replace(batch, window=window), 3 * randn(heads) if sinks else None
+    q, cache = randn(len(batch.slots), heads, dim, dtype=dtype), randn(2, kv_heads, slots, dim, dtype=dtype)
+    paging.poison_unwritten(cache, batch)
+    expected = REFERENCE.attend(q.float(), cache.float(), batch, 2 * dim**-0.5, dim, sinks)
+    assert_close(TRITON.attend(q, cache, batch, 2 * dim**-0.5, dim, sinks), expected)
+
+
 def test_a_cache_whose_heads_lie_further_apart_than_32_bits_reach():
     """As when a model with few layers or KV heads has a whole GPU for its pool. Only the used pages are touched."""
     batch, slots = paged_batch([(20, 20)])
     cache = torch.empty((2, 1, 2**26 + PAGE, 32), dtype=fp8.DTYPE, device=DEVICE)
-    qkv, angles = randn(20, 4, 32), randn(64, 32)
+    qkv, angles = randn(20, 4, 32), Rotary(randn(64, 32))
     expected, expected_cache = qkv.clone(), caches((2, 1, slots, 32), torch.float32, True)[0]
     for kernels, x, into in ((REFERENCE, expected, expected_cache), (TRITON, qkv, cache)):
         kernels.rotate_and_store(x[:, :2], x[:, 2:], None, 1e-6, angles, into, batch)
@@ -174,7 +177,7 @@ def test_gate(dtype, experts, top_k, rule, pieces, shared_logit):
     )  # no ties
     bias = randn(experts, scale=0.2) - 1 if rule.sigmoid else None  # merits on both sides of zero
     ids = torch.randperm(2 * experts, device=DEVICE).int().view(-1, 2) if pieces else None
-    gate = Gate(rule, experts, top_k, bias, ids, shared_logit)
+    gate = Gate(rule, experts, top_k, bias, ids, shared_logit, randn(experts) if experts == 7 else None)
     actual, expected = (routed_buffers(RowFormat(16, top_k + pieces, "float32"), 6, DEVICE) for _ in range(2))
     REFERENCE.gate(logits, ints([4]), gate, expected)
     TRITON.gate(logits, ints([4]), gate, actual)
@@ -191,6 +194,14 @@ def test_gate_chooses_distinct_experts_even_for_nan(rule):
     assert [len(set(chosen) & set(range(24))) for chosen in routed.experts.tolist()] == [3, 3]
 
 
+CLIPPED, GELU = Activation(1.7, limit=1.0, shift=1.0), Activation(1.6, 0.07)
+
+
+def form_of(experts, hidden, width):
+    """Odd numbers of experts get biases and a clipped activation."""
+    return ExpertForm(CLIPPED, randn(experts, 2 * width), randn(experts, hidden)) if experts % 2 else PLAIN
+
+
 def random_routed(tokens, hidden, experts, top_k, dtype):
     chosen = torch.rand(tokens, experts, device=DEVICE).topk(top_k).indices.int()
     return Routed(randn(tokens, hidden, dtype=dtype), chosen, torch.rand(tokens, top_k, device=DEVICE))
@@ -199,7 +210,8 @@ def random_routed(tokens, hidden, experts, top_k, dtype):
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),
     [(1, 96, 80, 7, 2), (37, 96, 80, 3, 2), (9, 64, 24, 8, 3)]
-    + [pytest.param(tokens, 2048, 768, 128, 8, marks=gpu) for tokens in (1, 64, 256, 600, 2100)],
+    + [pytest.param(tokens, 2048, 768, 128, 8, marks=gpu) for tokens in (1, 64, 256, 600, 2100)]
+    + [pytest.param(tokens, 2880, 2880, 9, 4, marks=gpu) for tokens in (20, 600)],
 )
 def test_experts(dtype, tokens, hidden, width, experts, top_k):
     routed = random_routed(tokens, hidden, experts, top_k, dtype)
@@ -207,10 +219,10 @@ def test_experts(dtype, tokens, hidden, width, experts, top_k):
     gate_up = randn(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
     down = randn(experts, hidden, width, dtype=dtype, scale=width**-0.5)
     load, expected_load = torch.zeros(2, 2, experts, dtype=torch.int64, device=DEVICE).unbind()
-    parts = REFERENCE.experts(
-        routed._replace(hidden=routed.hidden.float()), list(gate_up.float()), list(down.float()), expected_load
-    )
-    actual = TRITON.sum_choices(TRITON.experts(routed, TRITON.stack(gate_up), TRITON.stack(down), load), routed.experts)
+    wide, form = routed._replace(hidden=routed.hidden.float()), form_of(experts, hidden, width)
+    parts = REFERENCE.experts(wide, list(gate_up.float()), list(down.float()), expected_load, form)
+    actual = TRITON.experts(routed, TRITON.stack(gate_up), TRITON.stack(down), load, form)
+    actual = TRITON.sum_choices(actual, routed.experts)
     assert_close(actual, REFERENCE.sum_choices(parts, routed.experts))
     assert load.tolist() == expected_load.tolist()
 
@@ -242,9 +254,9 @@ def test_linear_in_fp8(dtype, tokens, n, k):
 def check_experts_in_fp8(routed, experts, width):
     routed, hidden = routed._replace(hidden=rounded(routed.hidden)), routed.hidden.shape[1]
     matrices = [[fp8_matrix(*shape) for _ in range(experts)] for shape in ((2 * width, hidden), (hidden, width))]
-    load = torch.zeros(2, experts, dtype=torch.int64, device=DEVICE)
-    parts = REFERENCE.experts(routed._replace(hidden=routed.hidden.float()), *matrices, load)
-    actual = TRITON.sum_choices(TRITON.experts(routed, *map(TRITON.stack, matrices), load), routed.experts)
+    load, form = torch.zeros(2, experts, dtype=torch.int64, device=DEVICE), form_of(experts, hidden, width)
+    parts = REFERENCE.experts(routed._replace(hidden=routed.hidden.float()), *matrices, load, form)
+    actual = TRITON.sum_choices(TRITON.experts(routed, *map(TRITON.stack, matrices), load, form), routed.experts)
     expected = REFERENCE.sum_choices(parts, routed.experts)
     assert_close(actual, expected, FP8_ERROR)  # SwiGLU's result is rounded
     assert ((actual - expected).norm(dim=1) <= 2 * FP8_ERROR * expected.norm(dim=1)).all()  # and no row is astray
@@ -283,9 +295,10 @@ def test_linear_in_float32(dtype):
     assert_close(actual, (x.double() @ weight.double().T).float())
 
 
-def test_swiglu(dtype):
+@pytest.mark.parametrize("activation", [SWIGLU, CLIPPED, GELU])
+def test_activate(dtype, activation):
     x = randn(3, 2 * 1100, dtype=dtype)
-    assert_close(TRITON.swiglu(x), REFERENCE.swiglu(x.float()))
+    assert_close(TRITON.activate(x, activation), REFERENCE.activate(x.float(), activation))
 
 
 def sampling(rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):

@@ -8,7 +8,7 @@ from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.rows import routed_buffers
 from afmesh.kernels.triton.kernels import TritonKernels
-from afmesh.kernels.types import Gate
+from afmesh.kernels.types import Gate, Rotary
 from afmesh.spec.model import Gating
 from afmesh.spec.rows import RowFormat
 from support.paging import paged_batch
@@ -34,7 +34,7 @@ def test_attention_carries_it_to_the_last_token(kernels, head, narrow):
     cache = torch.full((2, 1, slots, 32), torch.nan).to(fp8.DTYPE if narrow else torch.float32)  # as others left it
     q, kv = torch.randn(62, 2, 32), torch.randn(62, 2, 32)
     kv[[0, 5], head, 3] = torch.nan
-    kernels.rotate_and_store(q, kv, None, 1e-6, torch.randn(64, 32), cache, batch)
+    kernels.rotate_and_store(q, kv, None, 1e-6, Rotary(torch.randn(64, 32)), cache, batch)
     last = kernels.attend(q, cache, batch, 0.2, 32)[batch.starts[1:] - 1]
     assert last.isnan().flatten(1).any(1).tolist() == [True, False, True, False]
 

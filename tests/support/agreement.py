@@ -31,11 +31,16 @@ def logprob_errors(client, folder):
     return torch.cat(errors).abs()
 
 
+def assert_greedy(folder, prompt, output):
+    assert output == _expected(folder, prompt, output)[len(prompt) - 1 :].argmax(-1).tolist()
+
+
 def assert_equals_reference(client, folder):
     outputs = client.tokens_at_once(PROMPTS, COUNT)
     assert len({token for tokens in outputs for token in tokens}) > 30, "this model would hide mistakes"
     for prompt, output in zip(PROMPTS, outputs, strict=True):
-        assert output == _expected(folder, prompt, output)[-COUNT:].argmax(-1).tolist()
+        assert len(output) == COUNT
+        assert_greedy(folder, prompt, output)
     assert client.tokens(PROMPTS[4], COUNT) == outputs[4]
     assert logprob_errors(client, folder).max() < 2e-3
     assert client.metrics()["attention_retried_steps_total"] == 0

@@ -33,7 +33,11 @@ def paged_batch(sequences, padding=0, device="cpu"):
 
 
 def poison_unwritten(cache, batch):
-    """Fills the rest of each sequence's last page with NaN, which no result may show."""
+    """Fills the rest of each sequence's last page, and what its window has left, with NaN. No result may show it."""
+    sequences = zip(batch.starts.diff().tolist(), batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)
+    for new, length, first in sequences if batch.window else ():
+        behind = torch.arange(max(length - new - batch.window + 1, 0), device=cache.device)
+        cache[:, :, batch.pages[first + behind // PAGE] * PAGE + behind % PAGE] = torch.nan
     for length, first in zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True):
         if length:
             last_page = int(batch.pages[first + (length - 1) // PAGE])

@@ -1,6 +1,7 @@
 """Configs are understood or refused by name, and each side reads only its own tensors."""
 
 import contextlib
+import importlib
 import inspect
 import json
 import re
@@ -25,9 +26,9 @@ from afmesh.spec.footprint import shard_bytes
 from afmesh.spec.headers import stored_shapes
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
-from afmesh.spec.tensors import EMBEDDINGS, HEAD, check_tensors, expected_tensors
+from afmesh.spec.tensors import EMBEDDINGS, HEAD, check_tensors, expected_tensors, stored_name
 from benchmarks.shapes import QWEN3_30B_A3B, SPEC
-from support.checkpoints import CONFIGS, FAMILIES, save_as_held
+from support.checkpoints import COMMON, CONFIGS, FAMILIES, WINDOWS, WITH_VISION, save_as_held
 
 CPU = torch.device("cpu")
 
@@ -39,11 +40,16 @@ CPU = torch.device("cpu")
         ({"architectures": None}, "no architecture"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type = 'longrope'"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"architectures": ["LlamaForCausalLM"], "mlp_bias": True}, "mlp_bias"),
-        ({"architectures": ["MixtralForCausalLM"], "sliding_window": 4096}, "sliding_window"),
+        ({"architectures": ["LlamaForCausalLM"], "sliding_window": 4096}, "sliding_window"),
+        ({"architectures": ["Qwen3ForCausalLM"], "layer_types": ["sliding_attention"] * 48}, "not in use"),
+        ({"architectures": ["Qwen3ForCausalLM"], "layer_types": ["full_attention"]}, "each of the 48 layers"),
+        ({"architectures": ["Gemma4ForCausalLM"]}, "hidden_size_per_layer_input"),
+        ({"architectures": ["Gemma4ForCausalLM"], "num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ({"architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 0.01}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_size": "2048"}, "hidden_size must be a positive integer"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be"),
@@ -71,17 +77,53 @@ def test_keys_that_transformers_does_not_use_are_named_at_any_depth():
 @pytest.mark.parametrize("family", CONFIGS)
 def test_no_key_that_transformers_model_reads_passes_as_unused(checkpoint, family):
     values = ModelSource(checkpoint(family)).config()
-    config, model = (getattr(transformers, CONFIGS[family][0] + kind) for kind in ("Config", "ForCausalLM"))
-    modules = inspect.getmodule(model), transformers.masking_utils, transformers.modeling_rope_utils
-    read = re.findall(r'config(?:\.|, ")([a-z]\w+)\b(?!\()', "".join(map(inspect.getsource, modules)))
+    config = getattr(transformers, CONFIGS[family][0] + "Config")
+    module = importlib.import_module(config.__module__.replace("configuration_", "modeling_"))
+    blocks = re.split(r"\n(?=class |def )", inspect.getsource(module))
+    source = [
+        block
+        for block in blocks
+        if not re.match(r"class \w*(Vision|Audio|Multimodal|Conditional|Clippable|PreTrained|(4|_5|_5Moe)Model)", block)
+    ]
+    source += map(inspect.getsource, (transformers.masking_utils, transformers.modeling_rope_utils))
+    read = re.findall(r'config(?:\.|, ")([a-z]\w+)\b(?!\()', "".join(source))
     keys = {*read, *inspect.get_annotations(config), *config.attribute_map} - {"json", "default_theta"}
 
     def passes(key):
         with contextlib.suppress(StartupError):
+            if "text_config" in values:
+                return f"text_config.{key}" in unused_keys(values | {"text_config": values["text_config"] | {key: 3}})
             return key in unused_keys(values | {key: 3})
 
     assert "hidden_size" in read
     assert list(filter(passes, sorted(keys))) == []
+
+
+@pytest.mark.parametrize("family", WINDOWS)
+@pytest.mark.parametrize("listed", [False, True])
+def test_the_layers_that_have_a_window_are_those_of_transformers(family, listed):
+    name, settings = CONFIGS[family]
+    values = COMMON | settings | WINDOWS[family] | {"num_hidden_layers": 5, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{name}Config")(**values)
+    spec = read_spec((config.to_dict() if listed else values) | {"architectures": [f"{name}ForCausalLM"]})
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * 5
+    assert [mixer.window for mixer in spec.mixers] == [21 * (kind == "sliding_attention") for kind in kinds]
+    assert any(mixer.window for mixer in spec.mixers)
+
+
+def test_gemma_as_published_is_gemma_as_transformers_saves_it(checkpoint):
+    source = ModelSource(checkpoint("gemma4-moe"))
+    published = source.config() | {"text_config": COMMON | CONFIGS["gemma4-moe"][1]}
+    assert "per_layer_config" in source.config()["text_config"]
+    assert read_spec(published) == source.spec()
+
+
+def test_kimis_tensors_are_found_as_published_and_as_transformers_saves_them(checkpoint):
+    source = ModelSource(checkpoint("kimi-k2.5"))
+    published = {name.replace("model.blocks.", "model.layers."): own for name, own in stored_shapes(source).items()}
+    for stored in (published, stored_shapes(source)):
+        check_tensors(source.spec(), stored)
+    assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in expected_tensors(source.spec(), published)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -108,7 +150,7 @@ def test_rotary_settings_mean_what_their_editor_meant(tmp_path, stored, override
         outer = {"architectures": ["Idefics3ForConditionalGeneration"], "image_token_id": 5}
         values, overrides = outer | {"text_config": values | {"model_type": "llama"}}, {"text_config": overrides}
     (tmp_path / "config.json").write_text(json.dumps(values))
-    rope = ModelSource(str(tmp_path), overrides=json.dumps(overrides)).spec().rope
+    rope = ModelSource(str(tmp_path), overrides=json.dumps(overrides)).spec().attention.rope
     assert (rope.theta, rope.scaling) == (theta, scaling)
 
 
@@ -145,17 +187,20 @@ def test_the_tensors_that_are_checked_are_those_that_are_read(checkpoint, family
     spec, weights, stored = source.spec(), Recording(source.name), stored_shapes(source)
     Decoder(spec, weights, Kernels(), Layout.of(spec))
     FfnShard(spec, Layout.of(spec).shards[0], weights, Kernels())
-    assert expected_tensors(spec, stored) == {name: stored[name] for name in weights.values}
+    read = [stored_name(weights.names(spec), name) for name in weights.values]
+    assert expected_tensors(spec, stored) == {name: stored[name] for name in read}
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen", "mixtral", "qwen2-moe", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family", ["granite", "qwen", "mixtral", "qwen2-moe", "deepseek-v3", "minimax-m2", "kimi-k2.5"]
+)
 def test_experts_in_two_tensors_are_the_same_model(checkpoint, family, tmp_path, caplog):
     folders = checkpoint(family), save_as_held(checkpoint(family), tmp_path)
     source = ModelSource(folders[1])
     spec, stored = source.spec(), stored_shapes(source)
     check_tensors(spec, stored)
     assert any(name.endswith("experts.gate_up_proj") for name in stored)
-    assert "are not loaded" not in caplog.text
+    assert "are not loaded" not in caplog.text or family in WITH_VISION
 
     shard = Layout.of(spec, 2, 2).shards[-1]
     routed = Routed(torch.randn(2, 96), torch.tensor([[0, 1], [1, -1]], dtype=torch.int32), torch.rand(2, 2))
@@ -170,7 +215,7 @@ def test_missing_misshapen_and_surplus_tensors_are_named(model, caplog):
     source = ModelSource(model)
     spec, stored = source.spec(), stored_shapes(source)
     with pytest.raises(StartupError, match=r"lacks \d+ tensors .*layers\.3\.input_layernorm"):
-        check_tensors(replace(spec, layers=4), dict.fromkeys(stored))
+        check_tensors(replace(spec, mixers=spec.mixers[:1] * 4), dict.fromkeys(stored))
     with pytest.raises(StartupError, match=r"embed_tokens.weight has shape \(512, 96\)"):
         check_tensors(replace(spec, vocab_size=9), stored)
     check_tensors(spec, stored | {f"model.layers.{layer}.self_attn.q_proj.bias": (192,) for layer in range(3)})
@@ -207,7 +252,7 @@ def test_a_checkpoint_that_does_not_match_its_config_is_refused(checkpoint):
         Decoder(
             read_spec(config | {"vocab_size": 9}), Checkpoint(source, torch.float32, CPU), Kernels(), Layout.of(SPEC)
         )
-    with pytest.raises(StartupError, match=r"model\.layers\.3\.input_layernorm"):
+    with pytest.raises(StartupError, match=r"model\.layers\.3\.self_attn"):
         Decoder(
             read_spec(config | {"num_hidden_layers": 4}),
             Checkpoint(source, torch.float32, CPU),

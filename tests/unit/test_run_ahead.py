@@ -21,7 +21,7 @@ from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
 from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import open_weights
-from afmesh.spec.pools import Pools
+from afmesh.spec.pools import CacheBytes, Pools
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
@@ -63,10 +63,11 @@ def generate(model, pages, lanes, depth, chance, poison=None, damaged=()):
     )
     if poison is not None:
         decoder.embeddings = decoder.embeddings.index_fill(0, torch.tensor(poison), torch.nan)
-    cache = KvCache.allocate(spec, Pools(pages), 128, "float32", weights.device)
+    pools = Pools(pages, 2 * pages * bool(CacheBytes.of(spec, "float32").bounded))
+    cache = KvCache.allocate(spec, pools, 128, "float32", weights.device)
     routes = [LocalRoute(shard, RowFormat.of(spec, "float32"), 24) for _ in range(lanes)]
     runners = [Runner(decoder, cache, route, 24, 8, graphs=False, depth=depth) for route in routes]
-    scheduler, logprobs = Scheduler(KvManager(Pools(pages), True), lanes, 8, 24), defaultdict(list)
+    scheduler, logprobs = Scheduler(KvManager(pools, True, cache.window), lanes, 8, 24), defaultdict(list)
     requests = [
         make_request(p, given, Grammars(source, "", VOCAB)) for p, given in zip(PROMPTS, PROCESSORS * 2, strict=False)
     ]
@@ -100,6 +101,15 @@ def test_rules_see_only_applied_tokens(model, monkeypatch):
     monkeypatch.setattr(Launched, "done", lambda _: chance.random() < 0.15)
     for lanes in (1, 2):
         assert generate(model, 9, lanes, 2, chance) == (tokens, pytest.approx(logprobs, abs=1e-4))
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next"])
+@torch.no_grad()
+def test_windows_and_states_outlast_discarded_steps(checkpoint, family, monkeypatch):
+    tokens, logprobs = generate(checkpoint(family), pages=64, lanes=1, depth=1, chance=None)
+    chance = random.Random(0)
+    monkeypatch.setattr(Launched, "done", lambda _: chance.random() < 0.15)
+    assert generate(checkpoint(family), 9, 2, 2, chance) == (tokens, pytest.approx(logprobs, abs=2e-4))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.scheduler.scheduler import MAX_ATTEMPTS, Request, Result, Scheduler, Scores, StepScores
 from afmesh.kernels.types import NO_TOKEN, PAGE
-from afmesh.spec.pools import Pools
+from afmesh.spec.pools import Pools, seats_for, window_span
 from afmesh.v1 import attention_pb2 as pb
 
 
@@ -27,27 +27,47 @@ def expected_tokens(prompt, length):
 
 
 class Device:
-    """Runs each step as late as it can, when it lands, so that pages handed on too early do damage."""
+    """Runs each step as late as it can, when it lands, so that pages handed on too early do damage.
 
-    def __init__(self, lanes):
-        self.cache = {}
+    A window and a state each hold the tokens too, and must agree with the pages.
+    """
+
+    def __init__(self, lanes, window, recurrent):
+        self.cache, self.windowed, self.states = {}, {}, {-1: []}
         self.previous = [[] for _ in range(lanes)]
+        self.window, self.recurrent = window, recurrent
 
     def run(self, lane, plan, garbage):
         sampled = []
-        for request, start, size, _, previous_row in plan:
+        for request, start, size, _, previous_row, (source, target) in plan:
             slots = [request.pages[at // PAGE] * PAGE + at % PAGE for at in range(start + size)]
             tokens = request.tokens[start : start + size] if previous_row < 0 else [self.previous[lane][previous_row]]
-            self.cache |= dict(zip(slots[start:], [99] * size if garbage else tokens, strict=True))
-            sampled.append(next_token([self.cache.get(slot) for slot in slots]))
+            tokens = [99] * size if garbage else tokens
+            self.cache |= dict(zip(slots[start:], tokens, strict=True))
+            context = [self.cache.get(slot) for slot in slots]
+            if self.window:
+                seen, pages = range(max(start - self.window + 1, 0), start + size), request.window_pages
+                assert seen.start // PAGE >= request.window_start
+                slots = [pages[at // PAGE - request.window_start] * PAGE + at % PAGE for at in seen]
+                self.windowed |= dict(zip(slots[-size:], tokens, strict=True))
+                assert [self.windowed[slot] for slot in slots] == context[seen.start :]
+            if self.recurrent:
+                assert target >= 0
+                assert source != target or size == 1
+                self.states[target] = self.states[source] + tokens
+                assert self.states[target] == context
+            sampled.append(next_token(context))
         self.previous[lane] = sampled
         return sampled
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@pytest.mark.parametrize("kind", ["full", "windowed", "recurrent"])
+@settings(max_examples=200, deadline=None, derandomize=True)
 @given(
-    shapes=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 50), st.integers(1, 30)), min_size=1, max_size=10),
-    pages=st.integers(5, 14),
+    shapes=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 100), st.integers(1, 40)), min_size=1, max_size=10),
+    pages=st.integers(9, 24),
+    window=st.integers(1, 40),
+    spare=st.integers(0, 12),
     lanes=st.integers(1, 3),
     depth=st.integers(1, 2),
     sequences=st.integers(1, 8),
@@ -55,8 +75,13 @@ class Device:
     caching=st.booleans(),
     chance=st.randoms(use_true_random=True),
 )
-def test_every_request_gets_its_own_tokens(shapes, pages, lanes, depth, sequences, budget, caching, chance):
-    scheduler, device = Scheduler(KvManager(Pools(pages), caching), lanes, sequences, budget), Device(lanes)
+def test_every_request_gets_its_own_tokens(
+    kind, shapes, pages, window, spare, lanes, depth, sequences, budget, caching, chance
+):
+    window, bounded = window * (kind == "windowed"), {"windowed": window_span(window), "recurrent": 4}.get(kind, -spare)
+    cache = KvManager(Pools(pages, bounded + spare), caching, window)
+    sequences = min(sequences, seats_for(bounded + spare)) if kind == "recurrent" else sequences
+    scheduler, device = Scheduler(cache, lanes, sequences, budget), Device(lanes, window, kind == "recurrent")
     prompts = {
         Request([token] * length, length + count, priority=count % 3, group=token, cache_salt=bytes(length % 2)): [
             token
@@ -88,7 +113,7 @@ def test_every_request_gets_its_own_tokens(shapes, pages, lanes, depth, sequence
         if len(ended) == len(prompts) and not any(flying):
             break
     assert len(ended) == len(prompts)
-    assert scheduler.cache.pool.free == pages
+    assert not cache.used
     for request, prompt in prompts.items():
         length = request.max_length if ended[request] == "length" else len(request.tokens)
         assert request.tokens == expected_tokens(prompt, length)
@@ -170,3 +195,52 @@ def test_steps_go_on_without_a_request_that_awaits_its_mask():
     processors.matched += 1
     planned = [[chunk.request for chunk in plan] for plan in (first, ahead, landed, scheduler.plan(0))]
     assert planned == [[plain, wide], [plain], [plain], [plain, wide]]
+
+
+BOUNDED = pytest.mark.parametrize("window", [40, 0], ids=["windowed", "recurrent"])
+
+
+def finish(scheduler, prompt, count):
+    """The request, and the most of the second pool that it held while it decoded."""
+    scheduler.add(request := Request(list(prompt), len(prompt) + count))
+    most, pool = 0, scheduler.cache.bounded.pool
+    while plan := scheduler.plan(0):
+        most = max(most, pool.size - pool.free) if plan[0].start >= len(prompt) else most
+        scheduler.apply(plan, [7])
+    return request, most
+
+
+@pytest.mark.parametrize(("window", "held"), [(40, 4), (0, 2)])
+def test_a_window_or_a_state_does_not_grow_with_its_sequence(window, held):
+    scheduler = Scheduler(KvManager(Pools(200, 50), True, window), 1, 4, 64)
+    assert finish(scheduler, range(1000), 500)[1] == held
+
+
+@BOUNDED
+def test_a_conversation_goes_on_from_its_reply_or_from_its_prompt_though_long_ones_came_between(window):
+    scheduler = Scheduler(KvManager(Pools(500, 30), True, window), 1, 4, 64)
+    first, _ = finish(scheduler, range(322), 100)
+    finish(scheduler, range(1, 2000), 600)
+    assert finish(scheduler, [*first.tokens, 1, 2], 1)[0].cached == 416
+    without_reasoning = [*first.tokens[:318], *[1] * 50]
+    assert finish(scheduler, without_reasoning, 1)[0].cached == 304
+
+
+@BOUNDED
+def test_a_prefix_that_two_prompts_shared_is_there_for_the_third(window):
+    scheduler = Scheduler(KvManager(Pools(500, 24 if window else 8), True, window), 1, 4, 64)
+    cached = [finish(scheduler, [*range(500), *[token] * 700], 1)[0].cached for token in range(4)]
+    assert cached[1] < 496
+    assert cached[2:] == [496, 496]
+
+
+def test_a_discarded_step_goes_back_to_a_state_that_it_did_not_write():
+    scheduler = Scheduler(KvManager(Pools(9, 4), True), 1, 1, 64)
+    scheduler.add(Request([1] * 10, 99))
+    for _ in range(11):
+        scheduler.apply(scheduler.plan(0), [0])
+    [lost] = scheduler.plan(0)
+    scheduler.discard([lost])
+    [again] = scheduler.plan(0)
+    assert (lost.start, lost.size, again.start, again.size) == (20, 1, 16, 5)
+    assert again.states[0] not in lost.states

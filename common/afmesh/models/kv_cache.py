@@ -22,8 +22,8 @@ class KvCache:
     layers: list[list[Tensor]]  # for each of a mixer's caches: [kinds, heads, slots, width], or [slots, *state]
     rotaries: dict[Rope, Rotary]
     positions: int
-    window: int
-    recurrent: bool
+    window: int = 0
+    recurrent: bool = False
 
     @classmethod
     def allocate(cls, spec: ModelSpec, pools: Pools, positions: int, dtype: str, device: torch.device) -> "KvCache":

@@ -17,6 +17,7 @@ class TensorNames:
     """Where a family keeps a layer's tensors, below `model.layers.N.`."""
 
     root: str = "model."  # replaces that `model.` where the language model is part of a multimodal one
+    layers: str = "layers."
     head: str = "lm_head.weight"  # not below the root
     router: str = "mlp.gate.weight"
     router_logit_bias: str = ""

@@ -17,16 +17,17 @@ _SHOWN = 6  # kinds of tensor, in a message
 
 
 def stored_name(names: TensorNames, name: str) -> str:
-    return names.root + name.removeprefix("model.") if name.startswith("model.") else names.head
+    return names.head if name == HEAD else names.root + name.removeprefix("model.").replace("layers.", names.layers)
 
 
 def names_in(spec: ModelSpec, stored: Collection[str]) -> TensorNames:
     """The publisher's, or those of a model that transformers saved as it holds it: all experts in two tensors."""
     names = spec.names
     root = next((root for root in (names.root, *_ROOTS) if f"{root}norm.weight" in stored), names.root)
-    names = replace(names, root=root, head=HEAD if HEAD in stored else names.head)
+    layers = "blocks." if f"{root}blocks.0.input_layernorm.weight" in stored else "layers."  # as it saves Kimi K2.5
+    names = replace(names, root=root, layers=layers, head=HEAD if HEAD in stored else names.head)
     for block in ("mlp", "block_sparse_moe") if spec.sparse_layers and not names.transposed else ():
-        layer = f"{root}layers.{spec.sparse_layers[0]}."
+        layer = f"{root}{layers}{spec.sparse_layers[0]}."
         if f"{layer}{block}.experts.gate_up_proj" in stored:
             routers = f"{block}.gate.weight", f"{block}.router.weight"
             return replace(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Matrices, Matrix, Prepared, Routed
+from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, Prepared, Routed
 
 
 class OneDnnKernels(Kernels):
@@ -27,7 +27,11 @@ class OneDnnKernels(Kernels):
         out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return out
 
-    def experts(self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor) -> Tensor:
+    def experts(
+        self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN
+    ) -> Tensor:
+        if form.gate_up_bias is not None:
+            return super().experts(routed, gate_up, down, load, form)
         assert isinstance(gate_up, list)
         assert isinstance(down, list)
         tokens, top_k = routed.experts.shape
@@ -40,7 +44,7 @@ class OneDnnKernels(Kernels):
             else:
                 groups = list(routed.hidden.index_select(0, torch.from_numpy(pairs // top_k)).split(sizes))
             up = torch.cat([self.linear(x, gate_up[expert]) for expert, x in zip(used, groups, strict=True)])
-            inner = self.swiglu(up).mul_(weights)
+            inner = self.activate(up, form.activation).mul_(weights)
             results = [self.linear(x, down[expert]) for expert, x in zip(used, inner.split(sizes), strict=True)]
             out.view(torch.uint8).numpy()[pairs] = torch.cat(results).view(torch.uint8).numpy()
         return out.view(tokens, top_k, -1)

@@ -9,12 +9,12 @@ from afmesh.kernels.types import PagedBatch
 
 @triton.jit
 def _inputs(
-    x: tl.tensor, stride: int, state: tl.tensor, at: tl.tensor, wanted: tl.tensor, begun: tl.tensor,
+    x: tl.tensor, stride: int, state: tl.tensor, at: tl.tensor, wanted: tl.tensor, known: tl.tensor,
     CHANNELS: tl.constexpr, KEPT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Those before the step's first token come from the state."""
+    """Those before the step's first token come from the state, as far as they are `known`."""
     new = tl.load(x + at.to(tl.int64) * stride, wanted & (at >= 0), 0.0).to(tl.float32)
-    return new + tl.load(state + (KEPT + at) * CHANNELS, wanted & (at < 0) & begun, 0.0)
+    return new + tl.load(state + (KEPT + at) * CHANNELS, wanted & (at < 0) & (at >= -known), 0.0)
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
@@ -33,16 +33,16 @@ def _convolve(
     token = (tile * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
     wanted = (token < new) & (channel < CHANNELS)
     x += start * stride + channel
-    before = states + source * (KEPT * CHANNELS) + channel
+    before, known = states + source * (KEPT * CHANNELS) + channel, tl.where(source >= 0, KEPT, 0)
     total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for tap in tl.static_range(KEPT + 1):
         factor = tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS, 0.0).to(tl.float32)
-        total += factor * _inputs(x, stride, before, token - KEPT + tap, wanted, source >= 0, CHANNELS, KEPT)
+        total += factor * _inputs(x, stride, before, token - KEPT + tap, wanted, known, CHANNELS, KEPT)
     tl.store(out + (start + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
     if tile == 0:
         row = tl.arange(0, BLOCK_KEPT)[:, None]
         kept = (row < KEPT) & (channel < CHANNELS)
-        latest = _inputs(x, stride, before, new - KEPT + row, kept, source >= 0, CHANNELS, KEPT)
+        latest = _inputs(x, stride, before, new - KEPT + row, kept, known, CHANNELS, KEPT)
         tl.debug_barrier()  # a single token's target may be its source
         tl.store(states + (target * KEPT + row) * CHANNELS + channel, latest, kept)
 

@@ -38,26 +38,28 @@ def _step(
     head, sequence = tl.program_id(0) // tl.cdiv(V, BLOCK_V), tl.program_id(1)
     token = tl.load(starts + sequence).to(tl.int64)
     source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
-    real = token < tl.load(starts + sequence + 1)
+    if token >= tl.load(starts + sequence + 1):
+        return
     row = (tl.program_id(0) % tl.cdiv(V, BLOCK_V) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
     column = tl.arange(0, BLOCK_K)[None, :]
-    inside = real & (row < V) & (column < K)
+    inside = (row < V) & (column < K)
     states += (head * V + row) * K + column
-    state = tl.load(states + source * (HEADS * V * K), inside & (source >= 0), 0.0, eviction_policy="evict_first")
+    known = inside & (row < tl.where(source >= 0, V, 0))
+    state = tl.load(states + source * (HEADS * V * K), known, 0.0, eviction_policy="evict_first")
 
     mixed += token * (2 * KEY_HEADS * K + HEADS * V)
     queries = mixed + head // (HEADS // KEY_HEADS) * K + column
-    q = tl.load(queries, real & (column < K), 0.0).to(tl.float32)
-    k = tl.load(queries + KEY_HEADS * K, real & (column < K), 0.0).to(tl.float32)
-    v = tl.load(mixed + 2 * KEY_HEADS * K + head * V + row, real & (row < V), 0.0).to(tl.float32)
+    q = tl.load(queries, column < K, 0.0).to(tl.float32)
+    k = tl.load(queries + KEY_HEADS * K, column < K, 0.0).to(tl.float32)
+    v = tl.load(mixed + 2 * KEY_HEADS * K + head * V + row, row < V, 0.0).to(tl.float32)
     q *= tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + L2_EPS) * K)
     k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + L2_EPS)
-    move, log_decay = _gates(gates + token * gate_stride, real, rates, head, HEADS)
+    move, log_decay = _gates(gates + token * gate_stride, token >= 0, rates, head, HEADS)
 
     state *= tl.exp(log_decay)
     state += move * (v - tl.sum(state * k, 1, keep_dims=True)) * k
     tl.store(states + target * (HEADS * V * K), state, inside, eviction_policy="evict_first")
-    tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), real & (row < V))
+    tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), row < V)
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
@@ -122,7 +124,7 @@ def _walk(
     own, key = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
     inside = (key[:, None] < K) & (value < V)
     states += (head * V + value) * K + key[:, None]
-    state = tl.load(states + source * (HEADS * V * K), inside & (source >= 0), 0.0)
+    state = tl.load(states + source * (HEADS * V * K), inside & (value < tl.where(source >= 0, V, 0)), 0.0)
     for first in range(start, end, CHUNK):
         token, real = (first + own).to(tl.int64)[:, None], (first + own < end)[:, None]
         row, at = mixed + token * (2 * KEY_HEADS * K + HEADS * V), token * HEADS + head

@@ -93,7 +93,7 @@ def _pick(
     taken, within = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     for begin in range(0, length, BLOCK):
         at = begin + tl.arange(0, BLOCK)
-        own = tl.load(scores + at, (at < length) & (length > TOP_K), 0)
+        own = tl.load(scores + at, at < tl.where(length > TOP_K, length, 0), 0)
         sure, tied = (at < length) & (own > highest), (at < length) & (own >= lowest) & (own <= highest)
         flags = sure.to(tl.int32) | tied.to(tl.int32) << 16  # one scan counts both
         so_far, total = tl.cumsum(flags, 0), tl.sum(flags)

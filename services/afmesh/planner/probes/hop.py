@@ -46,7 +46,7 @@ _IN_USE: list[object] = []  # loops run until the process ends, so their links' 
 
 
 def _dense(work: Workload, width: int) -> ModelSpec:
-    return replace(work.spec, layers=_LAYERS, sparse_layers=(), dense_width=width, fp8=False)
+    return replace(work.spec, mixers=(work.spec.attention,) * _LAYERS, sparse_layers=(), dense_width=width, fp8=False)
 
 
 def _tiny_ffn(work: Workload, device: torch.device, kernels: Kernels) -> FfnShard:
