@@ -25,7 +25,7 @@ GPUS = [f"GPU-{index}" for index in range(8)]
 @settings(deadline=None, derandomize=True)
 @given(ep=st.integers(1, 7), tp=st.integers(1, 9), pp=st.integers(1, 5), width=st.sampled_from([150, 768, 1408]))
 def test_shards_cover_everything_once(ep, tp, pp, width):
-    spec = replace(SPEC, layers=5, sparse_layers=tuple(range(5)), experts=7, expert_width=width)
+    spec = replace(SPEC, mixers=SPEC.mixers[:5], sparse_layers=tuple(range(5)), experts=7, expert_width=width)
     shards = Layout.of(spec, ep, tp, pp).shards
     covered = Counter(cell for s in shards for cell in product(s.layers, s.experts, s.columns(width)))
     assert (len(covered), set(covered.values())) == (5 * 7 * width, {1})

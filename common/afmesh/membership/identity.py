@@ -1,12 +1,12 @@
 """What must be equal across a mesh, and how to say that it is not."""
 
-from dataclasses import asdict
+from dataclasses import fields
 
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.source import ModelSource
 from afmesh.v1.registry_pb2 import Identity, MeshConfig
 
-PROTOCOL = 4  # raised whenever frames or the internal gRPC services change incompatibly
+PROTOCOL = 5  # raised whenever frames, specs or the internal gRPC services change incompatibly
 
 
 def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
@@ -17,9 +17,18 @@ def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
         load_format=config.load_format,
         frame_dtype=config.frame_dtype,
         quantization=config.quantization or "none",
-        spec={name: str(value) for name, value in asdict(spec).items()},
+        spec=_fields(spec),
         layout="colocated" if config.colocated else f"ep {config.ffn_ep} x tp {config.ffn_tp} x pp {config.ffn_pp}",
     )
+
+
+def _fields(spec: ModelSpec) -> dict[str, str]:
+    """Each kind of mixer is spelled out once."""
+    kinds = [mixer for mixer, _ in spec.mixer_kinds]
+    own = {field.name: getattr(spec, field.name) for field in fields(spec)}
+    own |= {"layers": spec.layers, "mixers": "".join(str(kinds.index(mixer)) for mixer in spec.mixers)}
+    own |= {f"{name} in mixer {kinds.index(mixer)}": value for mixer in kinds for name, value in vars(mixer).items()}
+    return {name: str(value) for name, value in own.items()}
 
 
 def differences(member: Identity, mesh: Identity) -> list[str]:
@@ -28,5 +37,6 @@ def differences(member: Identity, mesh: Identity) -> list[str]:
     if "auto" not in (member.dtype, mesh.dtype):
         names.append("dtype")
     pairs = [(name, getattr(member, name), getattr(mesh, name)) for name in names]
-    pairs += [(name, member.spec.get(name), mesh.spec.get(name)) for name in sorted({*member.spec, *mesh.spec})]
+    if member.protocol == mesh.protocol:  # or the specs have other fields
+        pairs += [(name, member.spec.get(name), mesh.spec.get(name)) for name in sorted({*member.spec, *mesh.spec})]
     return [f"its {name} is {its}, the mesh's is {ours}" for name, its, ours in pairs if its != ours]
