@@ -11,16 +11,15 @@ from afmesh.spec.families import read_spec
 from afmesh.spec.pools import CacheBytes
 from benchmarks.gpu import CONTEXT, decode_row, prefill_row
 from benchmarks.load import bench
-from benchmarks.shapes import GPT_OSS_20B, QWEN3_5_35B_A3B, shape_folder
+from benchmarks.shapes import MODELS, shape_folder
 from support.mesh import serve
 
 STREAMS = 64
-MODELS = {"gpt-oss-20b": GPT_OSS_20B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=["gpt-oss-20b", "qwen3.5-35b-a3b"])
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     bandwidth = float(subprocess.check_output([sys.executable, "-m", "benchmarks.timing"]))

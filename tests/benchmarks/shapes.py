@@ -84,6 +84,7 @@ THIN = QWEN3_30B_A3B | {
     "moe_intermediate_size": 128,
     "num_experts": 32,
 }
+MODELS = {"qwen3-30b-a3b": QWEN3_30B_A3B, "gpt-oss-20b": GPT_OSS_20B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
 SPEC = read_spec(QWEN3_30B_A3B)
 EXPERT_BYTES = 2 * 3 * SPEC.hidden_size * SPEC.expert_width
 

@@ -14,6 +14,12 @@ _LOWEST = tl.constexpr(-(2**31))  # below every score
 
 
 @triton.jit
+def _padded(length: tl.tensor) -> tl.tensor:
+    """Scores are read in whole vectors."""
+    return (length + 15) // 16 * 16
+
+
+@triton.jit
 def _context(
     token: tl.tensor, positions: tl.tensor, slots: tl.tensor, starts: tl.tensor, page_starts: tl.tensor, sequences: int
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,7 +58,8 @@ def _score(
         rows = (page * (PAGE * WIDTH) + at % PAGE * WIDTH)[:, None]
         k = tl.load(keys + rows + column, (at < end)[:, None] & (column < WIDTH), 0.0).to(queries.dtype)
         total = tl.sum(tl.maximum(tl.dot(k, tl.trans(queries), input_precision="ieee"), 0.0) * weight[None, :], 1)
-        tl.store(scores + at, ordered(tl.where(total == 0, 0.0, total)), at < end)  # -0 would rank below 0
+        ranked = ordered(tl.where(total == 0, 0.0, total))  # -0 would rank below 0
+        tl.store(scores + at, tl.where(at < end, ranked, _LOWEST), at < _padded(end))
 
 
 @triton.jit
@@ -62,7 +69,7 @@ def _count(scores: tl.tensor, length: tl.tensor, base: tl.tensor, step: tl.tenso
     counts = tl.zeros((BLOCK,), tl.int64)
     for begin in range(0, length, BLOCK):
         at = begin + tl.arange(0, BLOCK)
-        own = tl.load(scores + at, at < length, _LOWEST)
+        own = tl.load(scores + at, at < _padded(length), _LOWEST)
         counts += (own >= first).to(tl.int64) | (own >= second).to(tl.int64) << 21 | (own >= third).to(tl.int64) << 42
     return tl.sum(counts)
 
@@ -93,7 +100,7 @@ def _pick(
     taken, within = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     for begin in range(0, length, BLOCK):
         at = begin + tl.arange(0, BLOCK)
-        own = tl.load(scores + at, at < tl.where(length > TOP_K, length, 0), 0)
+        own = tl.load(scores + at, at < _padded(tl.where(length > TOP_K, length, 0)), 0)
         sure, tied = (at < length) & (own > highest), (at < length) & (own >= lowest) & (own <= highest)
         flags = sure.to(tl.int32) | tied.to(tl.int32) << 16  # one scan counts both
         so_far, total = tl.cumsum(flags, 0), tl.sum(flags)
