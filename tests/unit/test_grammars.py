@@ -10,9 +10,9 @@ import pytest
 from afmesh.router.internal.chat import MAX_TOOLS, CallableTools
 from afmesh.router.internal.events import Delta
 from afmesh.router.internal.params import StructuredOutputs
-from afmesh.router.text.grammars import answer_constraint, build_grammar
+from afmesh.router.text.grammars.reply import answer_constraint, build_grammar
 from afmesh.router.text.markup import FORMATS, Markup
-from afmesh.router.text.replies import ReplyParser
+from afmesh.router.text.replies.parser import ReplyParser
 from afmesh.router.text.tokenizer import Tokenizer
 from afmesh.spec.source import ModelSource
 from afmesh.spec.vocabulary import compile_grammar, grammar_error, grammar_vocabulary

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from afmesh.router.internal.chat import CallableTools
 from afmesh.router.internal.events import Delta
 from afmesh.router.text.markup import FORMATS, PLAIN_JSON, Markup
-from afmesh.router.text.replies import ReplyParser
+from afmesh.router.text.replies.parser import ReplyParser
 from support.checkpoints import wide
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)

@@ -20,7 +20,7 @@ from afmesh.router.internal.offload import offload
 from afmesh.router.internal.request import MAX_TOKENIZED, MAX_TOTAL_CHOICES, Request
 from afmesh.router.observe.observation import Observation, Observer
 from afmesh.router.text.grammar_checks import GrammarChecks
-from afmesh.router.text.grammars import answer_constraint, build_grammar
+from afmesh.router.text.grammars.reply import answer_constraint, build_grammar
 from afmesh.router.text.markup import Markup
 from afmesh.router.text.pictures import PictureReader
 from afmesh.router.text.tokenizer import Tokenizer

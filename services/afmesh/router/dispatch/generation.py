@@ -12,7 +12,7 @@ from afmesh.router.internal.events import Delta, FinishReason, Usage
 from afmesh.router.observe.observation import Observation
 from afmesh.router.text.detokenizer import Detokenizer, StopStrings
 from afmesh.router.text.markup import Markup
-from afmesh.router.text.replies import ReplyParser
+from afmesh.router.text.replies.parser import ReplyParser
 from afmesh.router.text.tokenizer import Tokenizer
 from afmesh.runtime.errors import InvalidRequest, RequestError, Unavailable
 from afmesh.v1 import attention_pb2 as pb

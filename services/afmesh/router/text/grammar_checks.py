@@ -15,7 +15,7 @@ import sys
 from dataclasses import astuple
 
 from afmesh.router.text import grammar_compiler
-from afmesh.router.text.grammars import Constraint
+from afmesh.router.text.grammars.reply import Constraint
 from afmesh.runtime.errors import InvalidRequest, Overloaded, Unavailable
 from afmesh.spec.source import ModelSource
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from afmesh.router.internal.events import Delta, ToolCallDelta
-from afmesh.router.text.calls import CallReader
-from afmesh.router.text.incoming import Incoming, Reading
 from afmesh.router.text.markup import END_THINK, JSON_START, THINK, Markup
+from afmesh.router.text.replies.calls import CallReader
+from afmesh.router.text.replies.incoming import Incoming, Reading
 
 
 def _join(calls: dict[int, ToolCallDelta], part: ToolCallDelta) -> None:

@@ -5,8 +5,8 @@ import re
 
 from afmesh.router.internal.validation import Json
 from afmesh.router.text.arguments import Shape, bare_string, dumps, loads
-from afmesh.router.text.incoming import Emit, Incoming, Reading
 from afmesh.router.text.markup import Markup, Tags, split_markers
+from afmesh.router.text.replies.incoming import Emit, Incoming, Reading
 
 _FEW = 64  # slips are looked for at every token, so only for this many keys, of this length
 

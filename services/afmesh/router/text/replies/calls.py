@@ -8,10 +8,10 @@ from typing import Any
 from afmesh.router.internal.events import ToolCallDelta
 from afmesh.router.internal.validation import Json
 from afmesh.router.text.arguments import Shape, dumps, escaped, loads
-from afmesh.router.text.incoming import QUOTES, Incoming, Reading
 from afmesh.router.text.markup import ARGUMENT_KEYS, QWEN_TAGS, Markup, Tags, split_markers
+from afmesh.router.text.replies.incoming import QUOTES, Incoming, Reading
+from afmesh.router.text.replies.tags import TagReader
 from afmesh.router.text.schemas import enforceable
-from afmesh.router.text.tags import TagReader
 
 _ARGUMENT_KEYS = (*ARGUMENT_KEYS, "args", "input")
 _KEYS = ("name", "function", "type", "id", *_ARGUMENT_KEYS)
