@@ -99,9 +99,12 @@ class _Worker(AttentionServicer):
             if self._tokenizer.id_to_token(token) == FAIL:
                 yield pb.Output(id=submit.id, end=pb.END_FAILED, error="the script fails here")
                 return
-            end = pb.END_STOP if not token else pb.END_LENGTH if count == submit.max_tokens else pb.END_UNSPECIFIED
+            stops = not token or token in submit.stop_token_ids
+            end = pb.END_STOP if stops else pb.END_LENGTH if count == submit.max_tokens else pb.END_UNSPECIFIED
             if count > len(submit.output):
                 yield pb.Output(id=submit.id, token=token, end=end)
+            if stops:
+                return
 
 
 async def _run(registry, *arguments):

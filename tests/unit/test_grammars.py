@@ -4,21 +4,18 @@ import json
 import random
 
 import jsonschema
-import numpy as np
 import pytest
 
 from afmesh.router.internal.chat import MAX_TOOLS, CallableTools
-from afmesh.router.internal.events import Delta
 from afmesh.router.internal.params import StructuredOutputs
-from afmesh.router.text.grammars.reply import answer_constraint, build_grammar
-from afmesh.router.text.markup import FORMATS, Markup
-from afmesh.router.text.replies.parser import ReplyParser
+from afmesh.router.text.grammars.reply import answer_constraint
+from afmesh.router.text.markup import Markup
 from afmesh.router.text.tokenizer import Tokenizer
 from afmesh.spec.source import ModelSource
 from afmesh.spec.vocabulary import compile_grammar, grammar_error, grammar_vocabulary
 from support.checkpoints import VOCAB, wide
+from support.replies import BY_NAME, accepts, allowed_tokens, matcher_of, parse
 
-BY_NAME = {form.name: form for form in FORMATS.values()}
 SCHEMA = {
     "type": "object",
     "$defs": {"unit": {"enum": ["C", "7"]}},
@@ -53,22 +50,8 @@ def vocabulary(marked_model):
     return grammar_vocabulary(ModelSource(marked_model), "", VOCAB)
 
 
-def matcher_of(markup, tokenizer, vocabulary):
-    markers = {text: token for text, token in tokenizer.markers.items() if token < VOCAB}
-    matcher = compile_grammar(vocabulary, build_grammar(None, markup, markers).expression)
-    assert not grammar_error(matcher)
-    return matcher
-
-
 def calls_in(markup, text):
-    delta = Delta(0)
-    ReplyParser(markup).feed(text, last=True).add_to(delta)
-    return [(call.name, json.loads(call.arguments)) for call in delta.calls.values()]
-
-
-def accepts(matcher, tokens):
-    matcher = matcher.deep_copy()
-    return matcher.consume_tokens(tokens) and matcher.is_accepting()
+    return [(name, json.loads(arguments)) for name, arguments in parse(markup, text)[2]]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +98,7 @@ def test_a_tool_may_have_many_optional_arguments(tokenizer, vocabulary, name, co
     matcher = matcher_of(Markup("none", BY_NAME[name], CallableTools(functions, required=True)), tokenizer, vocabulary)
     chance = random.Random(0)
     for _ in range(150):
-        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        assert matcher.consume_token(int(chance.choice(allowed.nonzero()[0]))), grammar_error(matcher)
+        assert matcher.consume_token(chance.choice(allowed_tokens(matcher))), grammar_error(matcher)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -126,8 +108,7 @@ def test_whatever_a_grammar_allows_is_parsed_to_valid_calls(tokenizer, vocabular
     for _ in range(20):
         matcher, tokens = fresh.deep_copy(), []
         while not matcher.is_accepting():
-            allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            tokens.append(int(chance.choice(allowed.nonzero()[0])))
+            tokens.append(chance.choice(allowed_tokens(matcher)))
             assert matcher.consume_token(tokens[-1])
         calls = calls_in(markup, tokenizer.decode(tokens))
         assert calls

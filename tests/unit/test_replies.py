@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afmesh.router.internal.chat import CallableTools
-from afmesh.router.internal.events import Delta
-from afmesh.router.text.markup import FORMATS, PLAIN_JSON, Markup
+from afmesh.router.text.markup import Markup
 from afmesh.router.text.replies.parser import ReplyParser
 from support.checkpoints import wide
+from support.replies import BY_NAME, parse
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)
 
-BY_NAME = {form.name: form for form in (*FORMATS.values(), PLAIN_JSON)}
+WITH_JSON = ["DeepSeek-V3", "DeepSeek-V3.1", "Step-3", "Kimi-K2", "Qwen3-Coder", "Mistral", "Qwen", "Granite", "Llama"]
 TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}
 TOOLS = CallableTools({"f": {"parameters": {"properties": TYPES}}, "g": {}})
 INVOKE = "<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="
@@ -44,16 +44,6 @@ values = st.recursive(
 calls = st.lists(
     st.tuples(st.sampled_from("fg"), st.dictionaries(st.text("ab", max_size=2), values, max_size=2)), max_size=3
 )
-
-
-def parse(markup, text, cuts=()):
-    parser, delta, named = ReplyParser(markup), Delta(0), []
-    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
-        parts = parser.feed(text[start:end], last=end is None)
-        named += [call.index for call in parts.calls.values() if call.id or call.name]
-        parts.add_to(delta)
-    assert named == list(range(len(delta.calls)))
-    return delta.reasoning, delta.text, [(call.name, call.arguments) for call in delta.calls.values()]
 
 
 def written(name, calls):
@@ -86,7 +76,7 @@ def written(name, calls):
 
 
 @seeded
-@given(name=st.sampled_from(list(BY_NAME)), calls=calls, thought=st.sampled_from(["", "a <b"]), cuts=cuts)
+@given(name=st.sampled_from([*WITH_JSON, "none"]), calls=calls, thought=st.sampled_from(["", "a <b"]), cuts=cuts)
 def test_what_was_written_is_found(name, calls, thought, cuts):
     content = "Sure: 1 < 2." if BY_NAME[name].openers or not calls else ""
     text = (f"<think>\n{thought}\n</think>\n\n" if thought else "") + content

@@ -56,6 +56,8 @@ class Frontend:
         self._sampling = Sampling(mesh.source, config.generation_config, self.tokenizer, self._vocab_size)
         self._grammars = GrammarChecks(mesh.source, mesh.config.tokenizer, self._vocab_size)
         self._markers = {text: token for text, token in self.tokenizer.markers.items() if token < self._vocab_size}
+        turn_ends = (self._markers[end] for end in self.tokenizer.template.turn_ends if end in self._markers)
+        self._chat_ends = sorted({*self._sampling.end_tokens, *turn_ends})
 
     async def run(self) -> None:
         await asyncio.gather(self._workers.run(), supervise(self.generations, self._workers))
@@ -128,7 +130,8 @@ class Frontend:
             )
         self._check_capacity(len(prompts) * n)
         self._check_ids(params.stop_token_ids or [], "stop_token_ids")
-        stop_ids = [*(params.stop_token_ids or []), *([] if params.ignore_eos else self._sampling.end_tokens)]
+        ends = self._chat_ends if isinstance(prompts[0], Chat) else self._sampling.end_tokens
+        stop_ids = [*(params.stop_token_ids or []), *([] if params.ignore_eos else ends)]
         stops = [stop for stop in params.stop or [] if stop]
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         jobs: list[Job] = []
@@ -151,7 +154,7 @@ class Frontend:
                 engine = self._require_engine("native", "scoring a prompt that fills the whole context", param)
             if isinstance(prompt, Chat):
                 markup = self.tokenizer.template.markup(tools, str(given), prompt.begun)
-                markup = replace(markup, formatted=bool(tools.functions and request.structured_outputs))
+                markup = replace(markup, formatted=bool(request.structured_outputs))
             if not jobs:  # only plain prompts come several at a time
                 processors = await self._processors(request, markup)
             echo = None

@@ -66,8 +66,7 @@ class Choice:
         self._metrics = generation.observation.metrics
         self._first_token_at = self._last_token_at = self._prefill_seconds = 0.0
         markup = job.markup
-        shown = {tokenizer.markers[marker] for marker in markup.markers if marker in tokenizer.markers}
-        shown = tokenizer.special if job.shows_special_tokens else shown
+        shown = tokenizer.special if job.shows_special_tokens else set(markup.tokens(tokenizer.markers).values())
         # A grammar's text is spelled in full, even after a prompt that ends inside a character.
         follows = job.prompt and tokenizer.is_text(job.prompt[-1]) and not (job.processors and job.processors.grammar)
         context = () if job.stands_alone else job.prompt if follows else tokenizer.anchor

@@ -12,6 +12,7 @@ from afmesh.runtime.errors import InvalidRequest
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
+THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")  # a template reads a message's reasoning from one
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -111,7 +112,7 @@ class Message(StrictModel):
         """Templates ask whether a key is there, so what is empty is left out."""
         shown = {name: value for name, value in self.model_dump().items() if value}
         if reasoning := self.reasoning or self.reasoning_content:
-            shown |= {"reasoning": reasoning, "reasoning_content": reasoning}
+            shown |= dict.fromkeys(THOUGHT_KEYS, reasoning)
         for call in shown.get("tool_calls", ()):
             call["type"] = "function"
         return shown | {"role": "system" if self.role == "developer" else self.role, "content": self.content}

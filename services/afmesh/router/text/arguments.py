@@ -45,7 +45,7 @@ def loads(text: str) -> Any:
     return value
 
 
-def _resolve(root: Json, reference: Any) -> Any:
+def resolve(root: Json, reference: Any) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
@@ -68,7 +68,7 @@ class Shape:
         while pending:
             if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
                 found[id(schema)] = schema
-                pending.append(_resolve(root, schema.get("$ref")))
+                pending.append(resolve(root, schema.get("$ref")))
                 pending += [item for key in ("anyOf", "oneOf", "allOf") for item in _listed(schema.get(key))]
         self._schemas = list(found.values())
         self._constants = [value for schema in self._schemas for value in _constants(schema)]
@@ -113,6 +113,11 @@ class Shape:
             return [self.item(index).typed(item) for index, item in enumerate(value)]
         return value
 
+    @property
+    def is_text(self) -> bool:
+        """Whether a tag's value is a string, whatever it says."""
+        return self.types == {"string"} and not self._constants
+
     def from_tag(self, text: str) -> Any:
         """Tags do not quote strings, so only the schema can tell 7 from "7"."""
         value = loads(text)
@@ -128,6 +133,11 @@ def _constants(schema: Json) -> list[Any]:
 
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def unquoted(text: str) -> str:
+    """The inside of the JSON string for a text."""
+    return dumps(text)[1:-1]
 
 
 class BareString(NamedTuple):
@@ -146,7 +156,7 @@ def bare_string(root: Json, schema: Any) -> BareString | None:
         own = {key: item for key, item in schema.items() if key not in ANNOTATIONS} if isinstance(schema, dict) else {}
         match own:
             case {"$ref": reference} if len(own) == 1:
-                schema = _resolve(root, reference)
+                schema = resolve(root, reference)
             case {"anyOf": [schema, {"type": "null"}] | [{"type": "null"}, schema]} if len(own) == 1:
                 nullable = True
             case {"enum": [_, *_] as choices} if own in ({"enum": choices}, {"enum": choices, "type": "string"}):

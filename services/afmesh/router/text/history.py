@@ -5,19 +5,22 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from afmesh.router.internal.chat import THOUGHT_KEYS
 from afmesh.router.internal.validation import Json
 from afmesh.router.text.arguments import dumps
 from afmesh.router.text.markup import CallFormat
 
 _USER = {"role": "user", "content": "Ask."}
 _MARK = "afmesh_probe"
+_TEXT, _THOUGHT, _RESULT = "afmesh_text", "afmesh_thought", "afmesh_result"
 
 
 class History:
     """Learns what the template does with each kind of message by trying it. `render` raises what the template does."""
 
-    def __init__(self, source: str, form: CallFormat, render: Callable[[list[Json]], str]) -> None:
+    def __init__(self, source: str, form: CallFormat, render: Callable[[list[Json], list[Json] | None], str]) -> None:
         self._form = form
         self._render = render
         self._ignores_calls = "tool_calls" not in source
@@ -28,24 +31,33 @@ class History:
         shown = [way for way, text in zip(ways, prompts, strict=True) if _MARK in text and text.count("None") <= nones]
         self._null = next(iter(shown), ways[-1])
         self._empty = ways[-1] if ways[-1] in shown else self._null
-        self._loses_calls_beside_text = bool(shown) and _MARK not in self._try_calls({"content": "Text."}, 1)
-        self._takes_one_call = bool(shown) and not self._try_calls(self._null, 2)
-        self._pairs_by_order = "tool_call_id" not in source
+        beside = self._try_calls({"content": _TEXT}, 1)
+        # Gemma's shows the text after the results, and then ends the turn that the model should go on with.
+        self._text_goes_apart = bool(shown) and (_MARK not in beside or 0 <= beside.find(_RESULT) < beside.find(_TEXT))
+        both = {"content": _TEXT} | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
+        self._text_joins_thought = bool(beside) and not self._try_calls(both, 1)
+        self._shows_lone_thought = _THOUGHT in self._try([_USER, {"role": "assistant"} | both])
+        self._takes_one_call = bool(shown) and f"{_MARK}1" not in self._try_calls(self._null, 2)
+        terse = {"name": _MARK, "parameters": {"type": "object", "properties": {"a": {"enum": [1], "default": 1}}}}
+        tool = {"type": "function", "function": terse}
+        self._wants_wordy_tools = not self._try([_USER], [tool]) and bool(self._try([_USER], [_wordy(tool)]))
+        hides_ids = bool(beside) and self._id({"function": {"name": f"{_MARK}0"}}, 0) not in beside
+        self._pairs_by_order = hides_ids or "tool_call_id" not in source
         system = {"role": "system", "content": "Rule."}
         late = self._try([system, _USER, {"role": "assistant", "content": "Text."}, system | {"content": _MARK}, _USER])
         self._takes_one_system = "Rule." in self._try([system, _USER]) and _MARK not in late
 
-    def _try(self, messages: list[Json]) -> str:
+    def _try(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         try:
-            return self._render(messages)
+            return self._render(messages, tools)
         except Exception:  # a template is a program, and may raise anything
             return ""
 
     def _try_calls(self, content: Json, count: int) -> str:
-        calls = [{"type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}] * count
+        calls = [{"type": "function", "function": {"name": f"{_MARK}{i}", "arguments": {"a": 1}}} for i in range(count)]
         turn: list[Json] = [
             {"role": "assistant", "tool_calls": calls} | content,
-            *[{"role": "tool", "content": "1"}] * count,
+            *[{"role": "tool", "content": _RESULT}] * count,
         ]
         return self._try([_USER, *map(self._spell_arguments, self._with_ids(turn))])
 
@@ -58,6 +70,9 @@ class History:
         if self._takes_one_call:
             messages = list(_one_call_a_message(messages))
         return [fitted for message in messages for fitted in self._fit_content(message)]
+
+    def fit_tools(self, tools: list[Json]) -> list[Json]:
+        return list(map(_wordy, tools)) if self._wants_wordy_tools else tools
 
     def _with_ids(self, messages: list[Json]) -> Iterator[Json]:
         """Gives calls the ids that the template needs, and each result its call's. One with no id answers the next."""
@@ -91,8 +106,11 @@ class History:
         calls = {key: value for key, value in self._spell_arguments(message).items() if key != "content"}
         if not text:
             return [calls | (self._null if message["content"] is None else self._empty)]
-        if self._loses_calls_beside_text:
-            return [{"role": "assistant", "content": text}, calls | self._null]
+        if self._text_goes_apart:
+            thought = {key: calls.pop(key) for key in THOUGHT_KEYS if key in calls and self._shows_lone_thought}
+            return [{"role": "assistant", "content": text} | thought, calls | self._null]
+        if self._text_joins_thought and "reasoning" in calls:
+            return [calls | self._null | dict.fromkeys(THOUGHT_KEYS, f"{calls['reasoning']}\n\n{text}")]
         return [calls | {"content": text}]
 
     def _spell_arguments(self, message: Json) -> Json:
@@ -111,6 +129,21 @@ class History:
         opener = "".join(form.openers[:1])
         text = form.separator.join(f"{opener}\n{call}\n{form.closer}" if form.closer else call for call in calls)
         return f"{opener}[{text}]" if form.listed else text
+
+
+def _wordy(tool: Json) -> Json:
+    """gpt-oss's template joins a description, and a default beside alternatives, to text as if they were text."""
+    function = tool["function"] | {"description": tool["function"].get("description", "")}
+    if isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+        properties = {key: _with_text_default(schema) for key, schema in properties.items()}
+        function["parameters"] = function["parameters"] | {"properties": properties}
+    return tool | {"function": function}
+
+
+def _with_text_default(schema: Any) -> Any:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": dumps(schema["default"])} if schema.keys() & {"enum", "oneOf"} else schema
 
 
 def _one_system_message(messages: list[Json]) -> list[Json]:

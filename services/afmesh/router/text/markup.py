@@ -1,15 +1,26 @@
-"""How each model family marks up reasoning and tool calls in its replies."""
+"""The ways in which a reply can mark up its reasoning and tool calls. `formats.py` has each family's."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from afmesh.router.internal.chat import CallableTools
 
-THINK, END_THINK = "<think>", "</think>"
-Reasoning = Literal["none", "optional", "open"]  # open: the prompt ends with THINK
+Reasoning = Literal["none", "optional", "open"]  # open: the prompt has begun a thought
 ARGUMENT_KEYS = ("arguments", "parameters")
 JSON_START = '{"name"'
+
+
+class Thought(NamedTuple):
+    """How a family marks its reasoning."""
+
+    opener: str = "<think>"
+    closer: str = "</think>"
+    label: str = ""  # a word after the opener, which is no part of the reasoning
+    unasked: bool = False  # whether the model may write a thought, mostly an empty one, with thinking switched off
+    empty: str = ""  # ends the prompt to switch thinking off, if the family's template has no switch
+    efforts: tuple[tuple[str, str], ...] = ()  # those that the model does not know, each with the nearest that it does
 
 
 class Tags(NamedTuple):
@@ -21,15 +32,26 @@ class Tags(NamedTuple):
     closer: str
     call_end: str
     padding: str = ""  # on either side of the value
+    value_opener: str = ""  # if the value has a tag of its own, after the key's
+    string_flag: str = ""  # an attribute after the key, which is "true" for a string and "false" for JSON
+
+
+class Channels(NamedTuple):
+    """The markers of a reply that is a row of messages, each with a header that names its channel and recipient."""
+
+    start: str
+    channel: str
+    content_type: str
+    body: str
+    ends: tuple[str, ...]  # the first is the one after which the reply goes on
 
 
 QWEN_TAGS = Tags("<parameter", "=", ">", "</parameter>", "</function>", "\n")
-_STEP_TAGS = Tags("<steptml:parameter", ' name="', '">', "</steptml:parameter>", "</steptml:invoke>")
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a family writes tool calls. Without `call_markers`, each is a JSON object, or Qwen3-Coder's tags."""
+    """How a family writes tool calls. Unless a field says otherwise, each is a JSON object, or Qwen3-Coder's tags."""
 
     name: str
     openers: tuple[str, ...] = ()  # the first is canonical. With none, calls can only begin a reply
@@ -39,9 +61,14 @@ class CallFormat:
     arguments_key: str = "arguments"
     # What comes before a call's name, before its arguments, and after them. All calls share an opener and a closer.
     call_markers: tuple[str, ...] = ()
-    tags: Tags | None = None  # None: the arguments are a JSON object
+    before_name: str | None = None  # or a call is the opener, this, the bare name, the arguments and the closer
+    channels: Channels | None = None  # or a call is a message to its function
+    tags: Tags | None = None  # None: the arguments are an object
+    quote: str = ""  # on either side of a string in that object, which then has no escapes, and bare keys
     # What the template needs of a call's id: nine letters and digits, or `functions.NAME:INDEX` in place of its name.
     ids: Literal["any", "short", "named"] = "any"
+    thought: Thought = Thought()
+    turn_ends: tuple[str, ...] = ()  # tokens that end a reply, which a folder's configs do not always list
 
     @property
     def closers(self) -> list[str]:
@@ -49,59 +76,18 @@ class CallFormat:
         made_up = [f"</{opener[1:]}" for opener in self.openers if re.fullmatch(r"<\w+>", opener)]
         return list(filter(None, dict.fromkeys([self.closer, *made_up])))
 
+    @property
+    def call_start(self) -> str:
+        """As much of the first of `call_markers` as shows that a call begins."""
+        return split_markers(self.call_markers[0])[0].removesuffix('"')
+
+
+PLAIN_JSON = CallFormat("none", listed=True)  # for models that know no tools, whose calls a grammar forces
+
 
 def split_markers(text: str) -> list[str]:
     """Cuts text around the barred markers in it, each of which is a token of its own."""
-    return [piece for piece in re.split(r"(<[|\uff5c][^>]+>)", text) if piece]
-
-
-def _full_width(text: str) -> str:
-    """DeepSeek's and Step-3's markers have full-width bars, and DeepSeek's a low block between words."""
-    return text.translate({ord("|"): "\uff5c", ord("~"): "\u2581"})
-
-
-def _marked(
-    name: str, opener: str, closer: str, separator: str, *call_markers: str, tags: Tags | None = None
-) -> CallFormat:
-    return CallFormat(
-        name,
-        (_full_width(opener),),
-        _full_width(closer),
-        separator=separator,
-        call_markers=tuple(map(_full_width, call_markers)),
-        tags=tags,
-    )
-
-
-_DEEPSEEK = ("<|tool~calls~begin|>", "<|tool~calls~end|>")
-
-# A template has the format of the first key that occurs in its source.
-FORMATS = {
-    "<steptml:invoke": _marked(
-        "Step-3", "<|tool_calls_begin|>", "<|tool_calls_end|>", "",
-        '<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="', '">', "</steptml:invoke><|tool_call_end|>",
-        tags=_STEP_TAGS,
-    ),
-    "<|tool_calls_section_begin|>": CallFormat(
-        "Kimi-K2", ("<|tool_calls_section_begin|>",), "<|tool_calls_section_end|>", separator="", ids="named",
-        call_markers=("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
-    ),
-    _full_width("['type'] + '<|tool~sep|>"): _marked(
-        "DeepSeek-V3", *_DEEPSEEK, "\n",
-        "<|tool~call~begin|>function<|tool~sep|>", "\n```json\n", "\n```<|tool~call~end|>"
-    ),
-    _full_width("<|tool~sep|>"): _marked(
-        "DeepSeek-V3.1", *_DEEPSEEK, "", "<|tool~call~begin|>", "<|tool~sep|>", "<|tool~call~end|>"
-    ),
-    "[TOOL_CALLS]": CallFormat("Mistral", ("[TOOL_CALLS]",), listed=True, ids="short"),
-    "<|tool_call|>": CallFormat("Granite", ("<|tool_call|>", "<tool_call>"), listed=True),
-    "<function=": CallFormat("Qwen3-Coder", ("<tool_call>",), "</tool_call>", separator="\n", tags=QWEN_TAGS),
-    "<tool_call>": CallFormat(  # Qwen2.5-Coder has the same template, and writes the other two
-        "Qwen", ("<tool_call>", "<tools>", "<function_call>"), "</tool_call>", separator="\n"
-    ),
-    '"parameters": dictionary': CallFormat("Llama", separator="; ", arguments_key="parameters"),
-}  # fmt: skip
-PLAIN_JSON = CallFormat("none", listed=True)  # for models that know no tools, whose calls a grammar forces
+    return [piece for piece in re.split(r"(<[|\uff5c][^>\s]+>)", text) if piece]
 
 
 @dataclass(frozen=True)
@@ -112,12 +98,14 @@ class Markup:
     format: CallFormat = PLAIN_JSON
     tools: CallableTools = CallableTools()
     formatted: bool = False  # whether the answer is structured, and so could look like a call
+    continued: bool = False  # whether the prompt ends inside the reply
 
     @property
     def takes_unopened_json(self) -> bool:
         """Whether the reply may begin with a JSON call that has no opener."""
         form = self.format
-        return not (form.call_markers or (form.tags and self.tools.constrained) or (form.openers and self.formatted))
+        steered = (form.tags or form.quote) and self.tools.constrained
+        return not (form.call_markers or steered or (form.openers and self.formatted))
 
     @property
     def unopened_starts(self) -> list[str]:
@@ -126,13 +114,26 @@ class Markup:
         if not self.tools.functions or not form.closer or self.formatted:
             return []
         if form.call_markers:
-            return split_markers(form.call_markers[0])[:1]
+            return [form.call_start]
+        if form.before_name is not None:
+            return [form.before_name] if form.before_name and not self.tools.constrained else []
         if self.tools.constrained:
             return ["<function="] if form.tags else []
         return ["<function=", JSON_START]
 
     @property
     def markers(self) -> list[str]:
-        form = self.format
-        calls = [*form.openers, form.closer, *split_markers("".join(form.call_markers))] if self.tools.functions else []
-        return [marker for marker in (*calls, *([] if self.reasoning == "none" else [THINK, END_THINK])) if marker]
+        form, thought = self.format, self.format.thought
+        if (channels := form.channels) is not None:
+            return [channels.start, channels.channel, channels.content_type, channels.body, *channels.ends]
+        markers = [thought.opener, thought.closer] if self.reasoning != "none" or thought.unasked else []
+        if self.tools.functions:
+            markers += [*form.openers, form.closer, form.quote, *split_markers("".join(form.call_markers))]
+        return list(filter(None, markers))
+
+    def tokens(self, added: Mapping[str, int]) -> dict[str, int]:
+        """Those of a tokenizer's added tokens that are this markup, or a part of it."""
+        tags = self.format.tags if self.tools.functions else None
+        of_tags = (tags.opener, tags.after_key, tags.value_opener, tags.closer) if tags else ()
+        text = "\0".join([*self.markers, *of_tags])
+        return {marker: token for marker, token in added.items() if marker in text} if text else {}

@@ -25,7 +25,8 @@ class Tokenizer:
         self.eos_token_id: int | None = tokenizer.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special = {index for index, token in added.items() if token.special}
-        self.markers: dict[str, int] = {t.content: index for index, t in added.items() if is_marker(t.content)}
+        # Those that a grammar must name by their ids.
+        self.markers: dict[str, int] = {t.content: i for i, t in added.items() if t.special or is_marker(t.content)}
         self.size: int = self._backend.get_vocab_size()
         self.anchor = self.encode("a", False)  # a context after which every token is spelled in full
         framed = self.encode("a", True)

@@ -58,12 +58,13 @@ class OpenAiResponder:
 
     def _usage(self) -> Json:
         usage = self._reply.usage
+        details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
+        } | (details if usage.reasoning_tokens else {})
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}

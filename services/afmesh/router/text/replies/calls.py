@@ -7,15 +7,17 @@ from typing import Any
 
 from afmesh.router.internal.events import ToolCallDelta
 from afmesh.router.internal.validation import Json
-from afmesh.router.text.arguments import Shape, dumps, escaped, loads
+from afmesh.router.text.arguments import Shape, dumps, loads
 from afmesh.router.text.markup import ARGUMENT_KEYS, QWEN_TAGS, Markup, Tags, split_markers
 from afmesh.router.text.replies.incoming import QUOTES, Incoming, Reading
+from afmesh.router.text.replies.objects import ObjectReader
 from afmesh.router.text.replies.tags import TagReader
 from afmesh.router.text.schemas import enforceable
 
 _ARGUMENT_KEYS = (*ARGUMENT_KEYS, "args", "input")
 _KEYS = ("name", "function", "type", "id", *_ARGUMENT_KEYS)
 _FENCES = ("```json", "```")
+_NAME = re.compile(r"[\w.:-]+")
 _QUALIFIED = re.compile(r"(?:functions[.:])?(.*?)(?::\d+)?", re.DOTALL)  # as in Kimi's `functions.NAME:0`
 
 
@@ -72,18 +74,19 @@ class CallReader:
         name = _unqualified(name)
         return name if self._opened or name in self._tools.functions else ""
 
-    def _begin(self, name: str) -> None:
+    def begin(self, name: str) -> None:
+        """Announces a call, to whose arguments `add` and `arguments` then add."""
         function = self._tools.functions.get(name, {})
         self._schema, self._enforced = function.get("parameters") or {}, self._tools.enforces(function)
         if self._enforced and self._form.tags:
             self._schema = enforceable(self._schema, bool(function.get("strict")))  # as the grammar saw it
         self._name = name
         self.count += 1
-        self._add(
+        self.add(
             id=f"call_{secrets.token_hex(12)}" if self._form.ids != "short" else secrets.token_hex(5)[:9], name=name
         )
 
-    def _add(self, arguments: str = "", **head: str) -> None:
+    def add(self, arguments: str = "", **head: str) -> None:
         if self._tools.parallel or self.count == 1:
             self._emit(ToolCallDelta(self.count - 1, arguments=arguments, **head))
 
@@ -98,22 +101,22 @@ class CallReader:
         return False
 
     def _marked_call(self) -> Reading[bool]:
-        """The name stands between the format's `call_markers`. The arguments are a JSON object, or Step-3's tags."""
+        """The name stands between the format's `call_markers`. The arguments are a JSON object, or tags."""
         text, (before, between, after) = self._text, self._form.call_markers
-        first, *rest = split_markers(before)
+        first, between = self._form.call_start, between.removeprefix('"')  # the name's quotes may be missing
         marked = yield from text.take(first)
         if not marked and not (self._opened and (yield from text.sees("functions."))):
             return False
-        for piece in rest:
+        for piece in split_markers(before.removeprefix(first)):
             yield from text.take(piece)
         last = split_markers(after)[-1]
         written, end = yield from text.up_to(between, "{", first, last)
-        self._opened = True
+        self._opened |= first.endswith(">")  # a token, which no text has by chance
         if end in ("", first) or not (name := self._known(written.partition("```")[0])):
             return False
         text.at -= len(end) * (end != between)
-        self._begin(name)
-        yield from self._arguments(self._form.tags)
+        self.begin(name)
+        yield from self.arguments(self._form.tags)
         for piece in split_markers(after):
             yield from text.take(piece.strip())
         return True
@@ -130,24 +133,27 @@ class CallReader:
         if not end or not (name := self._known(written)) or not (keyword or name in self._tools.functions):
             return False
         text.at -= end == "<"
-        self._begin(name)
-        yield from self._arguments(QWEN_TAGS)
+        self.begin(name)
+        yield from self.arguments(QWEN_TAGS)
         yield from text.take("</function>", f"</{name}>")
         return True
 
     def _named_call(self) -> Reading[bool]:
-        """After an opener: a tool's bare name, and then its arguments."""
-        text = self._text
-        names = sorted(self._tools.functions, key=len, reverse=True)
-        yield from text.skip_space()
-        start = text.at
-        if not self._opened or not (yield from text.take(*names)):
+        """A bare name and then the arguments, as GLM and Gemma write a call, and others by a slip."""
+        text, form = self._text, self._form
+        prefixed = form.before_name and (yield from text.take(form.before_name, ":"))
+        if not (self._opened or prefixed) or not (yield from text.skip_space()):
             return False
-        name = text.text[start : text.at]
-        if (yield from text.skip_space()) != "{":
+        written, end = yield from text.up_to("{", "<", "\n")
+        text.at -= len(end)
+        name, follows = self._known(written), ["{"]
+        if form.before_name is not None:
+            follows += [form.closer, *([form.tags.opener] if form.tags else [])]
+        plausible = name in self._tools.functions or (form.before_name is not None and _NAME.fullmatch(name))
+        if not (end and plausible and (yield from text.sees(*follows))):
             return False
-        self._begin(name)
-        yield from self._json_arguments()
+        self.begin(name)
+        yield from self.arguments(form.tags)
         return True
 
     def _json_call(self, nested: bool = False) -> Reading[bool]:
@@ -160,7 +166,7 @@ class CallReader:
             key: Any = None if first == "{" else loads((yield from text.value()))
             if not begun and self._opened and (key is None or key not in _KEYS) and self._has_argument(name, key):
                 text.at = start  # the arguments have no key of their own, or stand beside the name
-                self._begin(name)
+                self.begin(name)
                 yield from self._json_arguments()
                 return True
             if not (begun or key in _KEYS) or not (yield from text.take(":")):
@@ -168,7 +174,7 @@ class CallReader:
                 break
             is_object = (yield from text.skip_space()) == "{"
             if is_object and not begun and key in _ARGUMENT_KEYS and name:
-                self._begin(name)
+                self.begin(name)
                 begun = True
                 yield from self._json_arguments()
             elif is_object and not begun and key == "function" and not nested:  # as OpenAI's API shows a call
@@ -181,11 +187,11 @@ class CallReader:
         if not begun and closed and (name := self._known(fields.get("name", fields.get("function")))):
             # The arguments came first, in a string, or not at all.
             arguments: Any = next((fields[key] for key in _ARGUMENT_KEYS if fields.get(key)), {})
-            self._begin(name)
+            self.begin(name)
             if not self._enforced:
                 arguments = loads(arguments) if isinstance(arguments, str) else arguments
                 arguments = Shape(self._schema, self._schema).typed(arguments)
-            self._add(arguments if isinstance(arguments, str) else dumps(arguments))
+            self.add(arguments if isinstance(arguments, str) else dumps(arguments))
             return True
         return begun
 
@@ -196,53 +202,21 @@ class CallReader:
         schema = function.get("parameters") or {}
         return key is None or key in Shape(schema, schema).names()
 
-    def _arguments(self, tags: Tags | None) -> Reading[None]:
+    def arguments(self, tags: Tags | None = None) -> Reading[None]:
         if (yield from self._text.skip_space()) == "{":
             yield from self._json_arguments()
         elif tags is not None:
             reader = TagReader(self._text, self._markup, tags, self._name, self._schema, self._enforced)
-            yield from reader.read(self._add)
+            yield from reader.read(self.add)
         else:
-            self._add("{}")
+            self.add("{}")
 
     def _json_arguments(self) -> Reading[None]:
-        """A string is passed on as it comes, and any other value once it is whole. Cut text stays unclosed."""
-        text, comma = self._text, ""
-        if self._enforced:
-            yield from text.value(self._add)
-            return
-        shape = Shape(self._schema, self._schema)
-        yield from text.take("{")
-        self._add("{")
-        while (written := (yield from text.value())) and (yield from text.take(":")):
-            key = str(loads(written))
-            self._add(f"{comma}{dumps(key)}: ")
-            own, comma = shape.member(key), ", "
-            if (yield from text.skip_space()) in QUOTES and own.admits(""):
-                yield from self._json_string()
-            else:
-                value = loads(written := (yield from text.value()))
-                broken = value == written and written.startswith(("{", "[", *QUOTES))
-                self._add(written if broken or not written else dumps(own.typed(value, written)))
-            yield from text.take(",")
-        if written:  # it has no key, so nothing says what was meant
-            self._add(comma + written)
-        if (yield from text.take("}")) or text.text.startswith(("<", "`", "]"), text.at):
-            self._add("}")
-
-    def _json_string(self) -> Reading[None]:
-        """A quote that the string cannot end at, by what follows it, was meant to be escaped."""
-        text = self._text
-        quote = text.text[text.at]
-        self._add('"')
-        while (yield from text.string(lambda piece: self._add(escaped(piece)))):
-            if (yield from text.peek()) != quote and (
-                yield from text.sees(*",}]`", "</", *QUOTES, *self._markup.markers)
-            ):
-                self._add('"')
-                return
-            self._add(escaped(quote))
-            text.at -= 1
+        if self._enforced and not self._form.quote:
+            yield from self._text.value(self.add)
+        else:
+            schema = {} if self._enforced else self._schema
+            yield from ObjectReader(self._text, self._markup, self.add).read(Shape(schema, schema))
 
 
 def _unqualified(written: str) -> str:

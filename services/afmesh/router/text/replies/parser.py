@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from afmesh.router.internal.events import Delta, ToolCallDelta
-from afmesh.router.text.markup import END_THINK, JSON_START, THINK, Markup
+from afmesh.router.text.markup import JSON_START, Markup
 from afmesh.router.text.replies.calls import CallReader
+from afmesh.router.text.replies.channels import ChannelReader
 from afmesh.router.text.replies.incoming import Incoming, Reading
 
 
@@ -36,7 +37,11 @@ class ReplyParser:
         self._input = Incoming()
         self._parts = Parts()
         self._calls = CallReader(self._input, markup, lambda part: _join(self._parts.calls, part))
-        self._reading = self._reply()
+        if (channels := markup.format.channels) is None:
+            self._reading = self._reply()
+        else:
+            reader = ChannelReader(self._input, markup, channels, self._calls, self._content, self._reasoning)
+            self._reading = reader.read()
 
     @property
     def calls(self) -> int:
@@ -57,8 +62,11 @@ class ReplyParser:
         self._parts.reasoning.append(text)
 
     def _reply(self) -> Reading[None]:
-        text, markup = self._input, self._markup
-        if markup.reasoning == "open" or (markup.reasoning == "optional" and (yield from text.take(THINK))):
+        text, markup, thought = self._input, self._markup, self._markup.format.thought
+        if markup.reasoning == "open":
+            yield from self._thought()
+        elif (markup.reasoning == "optional" or thought.unasked) and (yield from text.take(thought.opener)):
+            yield from text.take(thought.label)
             yield from self._thought()
         openers = markup.format.openers if markup.tools.functions else ()
         if markup.tools.functions and (yield from self._may_begin_with_calls()):
@@ -82,13 +90,14 @@ class ReplyParser:
         """Calls in it are drafts, unless the reply ends with them and the thought is never closed."""
         text, form, tools = self._input, self._markup.format, self._markup.tools
         openers = form.openers[:1] if tools.functions and form.closer and not tools.constrained else ()
+        closer = form.thought.closer
         yield from text.skip_space()
-        if (found := (yield from text.until([END_THINK, *openers], self._reasoning))).lstrip() in openers:
+        if (found := (yield from text.until([closer, *openers], self._reasoning))).lstrip() in openers:
             text.at = start = text.at - len(found)
-            rest, closed = yield from text.up_to(END_THINK)
+            rest, closed = yield from text.up_to(closer)
             text.at = start
             if closed or not rest.rstrip().endswith(form.closer):
-                yield from text.until([END_THINK], self._reasoning)
+                yield from text.until([closer], self._reasoning)
         yield from text.skip_space()
 
     def _may_begin_with_calls(self) -> Reading[bool]:

@@ -4,11 +4,32 @@ import itertools
 import re
 
 from afmesh.router.internal.validation import Json
-from afmesh.router.text.arguments import Shape, bare_string, dumps, loads
+from afmesh.router.text.arguments import Shape, bare_string, dumps, loads, unquoted
 from afmesh.router.text.markup import Markup, Tags, split_markers
 from afmesh.router.text.replies.incoming import Emit, Incoming, Reading
 
 _FEW = 64  # slips are looked for at every token, so only for this many keys, of this length
+
+
+class _Value:
+    """Gathers a tag's text. What is known to be a string is passed on as it comes, less its padding."""
+
+    def __init__(self, padding: str, stream: Emit | None) -> None:
+        self._padding, self._stream = padding, stream
+        self.written = ""
+        self._sent = 0
+
+    @property
+    def text(self) -> str:
+        return self.written.removeprefix(self._padding).removesuffix(self._padding)
+
+    def add(self, piece: str) -> None:
+        written = self.written = self.written + piece
+        start = max(self._sent, len(self._padding) * written.startswith(self._padding))
+        end = len(written) - len(self._padding) * written.endswith(self._padding)
+        if self._stream is not None and start < end:
+            self._stream(unquoted(written[start:end]))
+            self._sent = end
 
 
 class TagReader:
@@ -27,28 +48,29 @@ class TagReader:
 
     def read(self, emit: Emit) -> Reading[None]:
         """Emits them as a JSON object, which stays unclosed if the text is cut."""
-        padding, comma = self._tags.padding, ""
+        comma = ""
         emit("{")
-        while (key := (yield from self._key())) is not None:
-            if (written := (yield from self._value(key))) is None:
+        while (written := (yield from self._key())) is not None:
+            key, flag = self._flagged(written)
+            emit(f"{comma}{dumps(key)}: ")
+            if not (yield from self._argument(key, flag, emit)):
                 return
-            written = written.removeprefix(padding).removesuffix(padding)
-            if self._enforced and not bare_string(self._schema, self._schema.get("properties", {}).get(key)):
-                value = loads(written)
-            else:
-                value = self._shape.member(key).from_tag(written)
-            emit(f"{comma}{dumps(key)}: {dumps(value)}")
             comma = ", "
         emit("}")
 
     def _key(self) -> Reading[str | None]:
         """Of `<parameter=KEY>` or `<parameter name="KEY">`. If it is the schema's, also of `<KEY>` or `=KEY=`."""
-        text = self._text
+        text, tags = self._text, self._tags
         start = text.at
-        if (yield from text.take(*self._bare_tags)):
+        if not self._constrained and (yield from text.take(*self._bare_tags)):
             return text.text[start : text.at].strip()[1:-1]
-        if not (yield from text.take(self._tags.opener)):
+        if not (yield from text.take(tags.opener)):
             return None
+        if tags.value_opener:
+            key, end = yield from text.up_to(tags.after_key, tags.value_opener)
+            if end == tags.after_key:
+                yield from text.take(tags.value_opener)
+            return key.strip()
         start = text.at
         key = re.sub(r"^\s*(name\s*)?=", "", (yield from text.up_to(">", "\n"))[0]).strip().strip("\"'")
         if key not in self._keys and (head := key.partition("=")[0]) in self._keys:
@@ -56,27 +78,49 @@ class TagReader:
             return head
         return key
 
-    def _value(self, key: str) -> Reading[str | None]:
-        """Its closer can be missing, misspelled or part of it: what is around it tells which. None if it is cut."""
-        text, tags, whole = self._text, self._tags, ""
+    def _flagged(self, written: str) -> tuple[str, bool | None]:
+        """The key, and whether its tag says that the value is a string."""
+        flag = self._tags.string_flag
+        found = flag and re.fullmatch(rf"""(.*?)["']?\s+{flag}=["']?(true|false)""", written)
+        return (found[1], found[2] == "true") if found else (written, None)
+
+    def _argument(self, key: str, flag: bool | None, emit: Emit) -> Reading[bool]:
+        """Emits its value. False if that is cut."""
+        shape = self._shape.member(key)
+        if self._enforced and not bare_string(self._schema, self._schema.get("properties", {}).get(key)):
+            yield from self._text.value(emit)  # JSON, whose strings may hold the closer
+            return (yield from self._text.take(self._tags.closer))
+        streams = shape.is_text or (flag is True and shape.admits(""))
+        value = _Value(self._tags.padding, emit if streams else None)
+        emit('"' * streams)
+        if not (yield from self._value(key, value)):
+            emit("" if streams else value.text)
+            return False
+        if streams:
+            emit('"')
+        else:
+            emit(dumps(shape.typed(loads(value.text), value.text) if flag is False else shape.from_tag(value.text)))
+        return True
+
+    def _value(self, key: str, value: _Value) -> Reading[bool]:
+        """Its closer can be missing, misspelled or part of it: what is around it tells which. False if it is cut."""
+        text, tags = self._text, self._tags
         if self._constrained:
-            whole, end = yield from text.up_to(tags.closer)
-            return whole if end else None
+            return bool((yield from text.until([tags.closer], value.add, trim=False)))
         opener = tags.opener + tags.before_key
         next_tags = [f"\n{opener}", *(opener + own + tags.after_key for own in self._keys if own != key)]
         own_closer = f"</{key}>"
-        while True:
-            piece, end = yield from text.up_to(tags.closer, own_closer, *next_tags, *self._call_ends)
-            whole += piece
-            if not end:
-                return None
+        ends = [tags.closer, own_closer, *next_tags, *self._call_ends]
+        while end := (yield from text.until(ends, value.add, trim=False)):
             if end in (tags.closer, own_closer):
-                if (yield from self._closes(whole, end)):
-                    return whole
+                if (yield from self._closes(value.written, end)):
+                    return True
             elif end in next_tags or (yield from text.sees(*self._after_call)):
                 text.at -= len(end.lstrip())
-                return whole + "\n" * end.startswith("\n")
-            whole += end
+                value.add(tags.padding * end.startswith("\n"))
+                return True
+            value.add(end)
+        return False
 
     def _closes(self, value: str, closer: str) -> Reading[bool]:
         """Whether the closer that was just read ends the value, which may be XML with the same tags."""
