@@ -67,14 +67,14 @@ def tiles_of(*choices):
 DECODE = "attention_tile", tiles_of([16], [32, 64, 128], [2, 4], [4], [2, 3, 5])
 WIDE = "attention_tile", DECODE[1][:12]
 WIDEST = "attention_tile", tiles_of([16], [16, 32], [1, 2], [4, 8], [3, 5])
-STEP = "delta_tile", tiles_of([1], [8, 16, 32, 64], [0], [2, 4], [1])
+STEP = "delta_step_tile", tiles_of([16, 32, 64], [4, 8, 16], [0], [1], [1, 3])
 WALK = "delta_tile", tiles_of([32, 64], [16, 32], [0], [4], [2, 3])
 INDEX = "index_tile", tiles_of([2048, 8192], [64, 128], [4, 8], [4], [3, 5])
 FIXED = "", []
 # What each times, the function that gives its tile, and others to try.
 CASES = {
     "gated delta, 64 streams": (partial(delta, 64, 1), STEP),
-    "gated delta, 1 stream": (partial(delta, 1, 1), FIXED),
+    "gated delta, 1 stream": (partial(delta, 1, 1), STEP),
     "gated delta, prompt of 2,048": (partial(delta, 1, 2048), WALK),
     "gpt-oss, window, 64 x 1,024": (partial(attention, 64, 8, 64, 128, 64, 1024), DECODE),
     "gpt-oss, full, 64 x 1,024": (partial(attention, 64, 8, 64, 0, 64, 1024), DECODE),

@@ -33,33 +33,32 @@ def _step(
     mixed: tl.tensor, gates: tl.tensor, gate_stride: int, rates: tl.tensor, states: tl.tensor, out: tl.tensor,
     starts: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr, SPAN: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, sequence = tl.program_id(0) // tl.cdiv(V, BLOCK_V), tl.program_id(1)
-    token = tl.load(starts + sequence).to(tl.int64)
+    """A program takes SPAN of a head's values, a few at a time, and fetches the next ones meanwhile."""
+    head, sequence = tl.program_id(0) // tl.cdiv(V, SPAN), tl.program_id(1)
+    token, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
     source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
-    if token >= tl.load(starts + sequence + 1):
+    if token >= end:
         return
-    row = (tl.program_id(0) % tl.cdiv(V, BLOCK_V) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
     column = tl.arange(0, BLOCK_K)[None, :]
-    inside = (row < V) & (column < K)
-    states += (head * V + row) * K + column
-    known = inside & (row < tl.where(source >= 0, V, 0))
-    state = tl.load(states + source * (HEADS * V * K), known, 0.0, eviction_policy="evict_first")
-
     mixed += token * (2 * KEY_HEADS * K + HEADS * V)
     queries = mixed + head // (HEADS // KEY_HEADS) * K + column
     q = tl.load(queries, column < K, 0.0).to(tl.float32)
     k = tl.load(queries + KEY_HEADS * K, column < K, 0.0).to(tl.float32)
-    v = tl.load(mixed + 2 * KEY_HEADS * K + head * V + row, row < V, 0.0).to(tl.float32)
     q *= tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + L2_EPS) * K)
     k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + L2_EPS)
     move, log_decay = _gates(gates + token * gate_stride, token >= 0, rates, head, HEADS)
+    decay, known = tl.exp(log_decay), tl.where(source >= 0, V, 0)
 
-    state *= tl.exp(log_decay)
-    state += move * (v - tl.sum(state * k, 1, keep_dims=True)) * k
-    tl.store(states + target * (HEADS * V * K), state, inside, eviction_policy="evict_first")
-    tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), row < V)
+    for begin in tl.range(0, SPAN, BLOCK_V, num_stages=STAGES):
+        row = (tl.program_id(0) % tl.cdiv(V, SPAN) * SPAN + begin + tl.arange(0, BLOCK_V))[:, None]
+        own = states + (head * V + row) * K + column
+        state = tl.load(own + source * (HEADS * V * K), (row < known) & (column < K), 0.0) * decay
+        v = tl.load(mixed + 2 * KEY_HEADS * K + head * V + row, row < V, 0.0).to(tl.float32)
+        state += move * (v - tl.sum(state * k, 1, keep_dims=True)) * k
+        tl.store(own + target * (HEADS * V * K), state, (row < V) & (column < K))
+        tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), row < V)
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
@@ -153,13 +152,13 @@ def delta_rule(mixed: Tensor, gates: Tensor, rates: Tensor, states: Tensor, batc
     sizes = heads, key_heads, key_dim, value_dim, max(triton.next_power_of_2(key_dim), 16)
     out = mixed.new_empty((tokens, heads, value_dim))
     if decodes := batch.decodes:
-        tile = tiles.delta_tile(True, mixed)
-        _step[(heads * triton.cdiv(value_dim, tile.columns), decodes)](
-            mixed, gates, gates.stride(0), rates, states, out, batch.starts, batch.states, *sizes, tile.columns,
-            num_warps=tile.warps,
+        tile = tiles.delta_step_tile(decodes)
+        _step[(heads * triton.cdiv(value_dim, tile.rows), decodes)](
+            mixed, gates, gates.stride(0), rates, states, out, batch.starts, batch.states,
+            *sizes, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
         )  # fmt: skip
     if prefills := len(batch.lengths) - decodes:
-        tile, precision = tiles.delta_tile(False, mixed), "ieee" if mixed.dtype == torch.float32 else "tf32"
+        tile, precision = tiles.delta_tile(mixed), "ieee" if mixed.dtype == torch.float32 else "tf32"
         squares = mixed.new_empty((tokens, heads, 2, tile.rows))
         factors = mixed.new_empty((tokens, heads, 4), dtype=torch.float32)
         _solve[(heads * triton.cdiv(batch.longest_chunk, tile.rows), prefills)](

@@ -88,20 +88,29 @@ def attention_tile(decode: bool, like: torch.Tensor, cache: torch.Tensor, group:
             return Tile(16, 16, 4, 4, 1)
         return Tile(heads, 32, 4, 4, 2) if decode else Tile(32, 32, 0, 4, 2)
     if width > 256 and len(cache) == 2:
-        return Tile(heads, 32, 1, 8, 3) if decode else Tile(64, 32, 0, 8, 2)
+        return Tile(heads, 32, 1, 4, 5) if decode else Tile(64, 32, 0, 8, 2)
     if width > 256:
         return Tile(heads if decode else 64, 64, 1, 8, 3)
     if width > 128 and decode:
-        return Tile(heads, 64, 2, 4, 3) if cache.element_size() == 1 else Tile(heads, 64, 1, 4, 5)
+        few_programs = cache.element_size() == 2 and cache.shape[1] < 8
+        return Tile(heads, 64, 1, 4, 5) if few_programs else Tile(heads, 64, 2, 4, 3)
     if width > 128:
         return Tile(128, 64, 0, 8, 2)
+    if width <= 64 and decode:
+        return Tile(heads, 128, 4, 4, 2)
     return Tile(heads, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)
 
 
-def delta_tile(decode: bool, like: torch.Tensor) -> Tile:
+def delta_step_tile(sequences: int) -> Tile:
+    """`rows` counts the values of a head that one program takes, and `columns` those that it takes at once.
+
+    With several warps, Triton would pass the state through shared memory to match the keys' layout.
+    """
+    return Tile(8, 8, 0, 1, 1) if sequences <= 8 else Tile(64, 8, 0, 1, 3)
+
+
+def delta_tile(like: torch.Tensor) -> Tile:
     """`rows` counts a chunk's tokens, and `columns` the values of a head that one program takes."""
-    if decode:
-        return Tile(1, 32, 0, 4, 1)
     if like.element_size() == 4:
         return Tile(32, 16, 0, 4, 1)
     return Tile(64, 32, 0, 4, 3 if _roomy(like.device) else 1)
@@ -112,4 +121,4 @@ def index_tile(like: torch.Tensor) -> Tile:
 
     `depth` is the programs wanted per processor.
     """
-    return Tile(4096, 32, 4, 4, 1) if like.element_size() == 4 else Tile(4096, 128, 4, 4, 3)
+    return Tile(4096, 32, 4, 4, 1) if like.element_size() == 4 else Tile(4096, 128, 8, 4, 3)
