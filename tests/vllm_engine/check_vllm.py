@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from afmesh.attention.vllm.remote import OPERATOR, RemoteFfn, sending
 from support import logits
 from support.checkpoints import random_prompts, reference, save_checkpoint
 from support.collector import check_layers, check_microbatches, collecting, traced_request
-from support.faults import SMALL, Trial, start_streams
+from support.faults import SMALL, Trial, settled_links, start_streams
 from support.mesh import HandMadeMesh, Process, is_running, serve, wait_until
 from support.with_vllm import VLLM, member_of, ranks_of, start_vllm
 
@@ -138,6 +139,39 @@ def test_streams_survive_the_pools_faults_and_move_between_the_engines(model):
         assert worker.wait() == 1
         assert "rank 0 has ended, or does not answer" in worker.log
         wait_until(lambda: not is_running(rank), "the frozen rank to be killed")
+
+
+def test_a_lost_step_and_the_one_after_it_leave_no_trace(model):
+    with HandMadeMesh(model) as mesh, ThreadPoolExecutor() as pool:
+        client = mesh.client
+        for role in ("registry", "router", "ffn", "ffn", "ffn"):
+            mesh.start(role)
+        worker = start_vllm(mesh, *SMALL, "--max-num-batched-tokens", 160)
+
+        # The prompt takes two steps. Each fills a block, which vLLM caches as it plans the step.
+        settled_links(client)
+        [prompt], frozen = random_prompts(300, seed=3), in_use(mesh, worker).popen
+        frozen.send_signal(signal.SIGSTOP)
+        first = pool.submit(client.complete, prompt, 6)
+        worker.wait_for_log("no link to ffn")
+        frozen.kill()
+        answers = [first.result(), client.complete(prompt, 6)]
+        assert [answer["choices"][0]["token_ids"] for answer in answers] == [reference(model).greedy(prompt, 6)] * 2
+        assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers] == [0, 256]
+        assert client.metrics()["attention_retried_steps_total"] == 1
+
+        alone = logits.run_alone(client, model, 150)
+        before = client.metrics()["attention_steps_total"]
+
+        def freeze():
+            wait_until(lambda: client.metrics()["attention_steps_total"] > before + 20, "some steps")
+            in_use(mesh, worker).popen.send_signal(signal.SIGSTOP)
+
+        assert logits.run_together(client, model, 150, freeze) == alone
+        client.wait_idle()
+        metrics = client.metrics()
+        assert metrics["attention_retried_steps_total"] == metrics["attention_ffn_failovers_total"] == 2
+        assert not metrics["router_failovers_total"]
 
 
 def test_vllm_continues_what_the_native_engine_began_under_a_small_pool(model):

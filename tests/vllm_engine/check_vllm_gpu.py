@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
 @pytest.mark.parametrize(("transport", "experts"), [("auto", 1), ("ucx", 2)])
 def test_whole_steps_are_graphs_and_survive_the_pools_faults(model, transport, experts):
-    with HandMadeMesh(model, "--dtype", "float32", "--ffn-ep", experts, device="cuda") as mesh:
+    exact = {"TRITON_F32_DEFAULT": "ieee"}  # or vLLM's attention would multiply in TF32
+    with HandMadeMesh(model, "--dtype", "float32", "--ffn-ep", experts, device="cuda", env=exact) as mesh:
         client, link = mesh.client, ("--transport", transport)
         mesh.start("registry"), mesh.start("router")
         for _ in range(2 * experts):
@@ -36,5 +37,9 @@ def test_whole_steps_are_graphs_and_survive_the_pools_faults(model, transport, e
         given_up = partial(worker.wait_for_log, "no link to ffn")
         trial.through(partial(victim.send_signal, signal.SIGSTOP), given_up, victim.kill)
         metrics = client.metrics()
-        assert metrics["attention_retried_steps_total"] == metrics["attention_ffn_failovers_total"] == 1
+        assert (metrics["attention_ffn_failovers_total"], metrics["router_failovers_total"]) == (1, 0)
+        assert metrics["attention_retried_steps_total"] in (1, 2)  # the next may have been launched behind it
         assert metrics["attention_graph_steps_total"] > 0.9 * metrics["attention_steps_total"]
+
+        # Penalties and grammars need the token of a step that is still running when the next is launched.
+        assert logits.run_together(client, model, 60) == logits.run_alone(client, model, 60)

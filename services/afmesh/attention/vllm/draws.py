@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.sampling.masks import make_masks
 from afmesh.attention.scheduler.scheduler import Request, SamplingSettings
 from afmesh.kernels.reference import Kernels
@@ -20,37 +21,54 @@ class Draws(NamedTuple):
     keys: list[str]
     settings: list[SamplingSettings]
     positions: list[int]
-    adjustments: list[NDArray[np.int32] | NDArray[np.float32]]  # the fields of `Adjustments`
+    adjustments: list[NDArray[np.int32] | NDArray[np.float32]]  # the fields of `Adjustments`, if any request has some
 
     @classmethod
-    def of(cls, requests: Mapping[str, Request], width: int) -> "Draws | None":
-        """A request that cannot go on gets the error in its processors."""
-        if not (drawn := {key: own for key, own in requests.items() if own.processors or own.sampling.temperature}):
-            return None
-        sizes, processed = np.zeros(len(drawn) + 1, np.int32), {}
-        for row, request in enumerate(drawn.values()):
-            if processors := request.processors:
-                processors.follow(request.tokens)
-                processed[row], sizes[row + 1] = processors, len(processors.tokens)
-        mask_rows, masks = make_masks(processed, len(drawn), width)
-        edits = [
-            np.concatenate(
-                [*(getattr(processors, name) for processors in processed.values()), np.zeros(1, dtype)]
-            )  # never empty
-            for name, dtype in (("tokens", np.int32), ("penalties", np.float32), ("shifts", np.float32))
-        ]
-        settings, positions = [own.sampling for own in drawn.values()], [len(own.tokens) for own in drawn.values()]
-        return cls(list(drawn), settings, positions, [mask_rows, sizes.cumsum(dtype=np.int32), masks, *edits])
+    def of(cls, requests: Mapping[str, tuple[Request, list[int]]], width: int) -> "Draws | None":
+        """Takes each request with all its tokens so far. One that cannot go on gets the error in its processors."""
+        keys: list[str] = []
+        settings, positions, processed = [], [], {}
+        for key, (request, tokens) in requests.items():
+            if request.processors:
+                request.processors.follow(tokens)
+                processed[len(keys)] = request.processors
+            if request.processors or request.sampling.temperature:
+                keys.append(key)
+                settings.append(request.sampling)
+                positions.append(len(tokens))
+        adjustments = _adjustments(processed, len(keys), width) if processed else []
+        return cls(keys, settings, positions, adjustments) if keys else None
 
-    def choose(self, logits: Tensor, kernels: Kernels) -> Tensor:
-        """A token for each row. The rows are in the order of `keys`."""
-        device = logits.device
+    def force(self, logits: Tensor, row_of: Mapping[str, int], kernels: Kernels) -> None:
+        """Leaves only the drawn token in each of its rows. Nothing here waits for the device."""
+
+        def upload(values: object, dtype: torch.dtype | None = None) -> Tensor:
+            tensor = torch.tensor(values, dtype=dtype)
+            return tensor.pin_memory().to(logits.device, non_blocking=True) if logits.is_cuda else tensor
+
         *reals, top_k, seed = zip(*self.settings, strict=True)
         sampling = Sampling(
-            *(torch.tensor(column, dtype=torch.float32, device=device) for column in reals),
-            *(torch.tensor(column, dtype=torch.int32, device=device) for column in (top_k, seed, self.positions)),
+            *(upload(column, torch.float32) for column in reals),
+            *(upload(column, torch.int32) for column in (top_k, seed, self.positions)),
         )
-        adjustments = Adjustments(*(torch.tensor(part, device=device) for part in self.adjustments))
-        tokens = torch.empty(len(logits), dtype=torch.int32, device=device)
-        kernels.sample(logits, sampling, tokens, kernels.adjust(logits, adjustments))
-        return tokens.clamp_(min=0)  # vLLM needs one even from logits that are not finite. The rank reports those
+        rows = upload([row_of[key] for key in self.keys], torch.int64)
+        own = logits.index_select(0, rows)
+        adjusted = kernels.adjust(own, Adjustments(*map(upload, self.adjustments))) if self.adjustments else None
+        tokens = torch.empty(len(own), dtype=torch.int32, device=own.device)
+        kernels.sample(own, sampling, tokens, adjusted)
+        tokens.clamp_(min=0)  # vLLM needs one even from logits that are not finite. The rank reports those
+        logits.index_copy_(0, rows, own.fill_(-torch.inf).scatter_(1, tokens.long()[:, None], 0.0))
+
+
+def _adjustments(
+    processed: Mapping[int, LogitsProcessors], rows: int, width: int
+) -> list[NDArray[np.int32] | NDArray[np.float32]]:
+    sizes = np.zeros(rows + 1, np.int32)
+    for row, processors in processed.items():
+        sizes[row + 1] = len(processors.tokens)
+    mask_rows, masks = make_masks(processed, rows, width)
+    edits = [
+        np.concatenate([*(getattr(own, name) for own in processed.values()), np.zeros(1, dtype)])  # never empty
+        for name, dtype in (("tokens", np.int32), ("penalties", np.float32), ("shifts", np.float32))
+    ]
+    return [mask_rows, sizes.cumsum(dtype=np.int32), masks, *edits]

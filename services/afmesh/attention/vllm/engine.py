@@ -12,8 +12,8 @@ from vllm.sampling_params import RequestOutputKind
 
 from afmesh.attention.recorder import Recorder
 from afmesh.attention.runner.stopwatch import Timing
-from afmesh.attention.scheduler.scheduler import Plan, Request, Result, Scores
-from afmesh.attention.vllm.scheduler import KEY, MeshScheduler
+from afmesh.attention.scheduler.scheduler import MAX_ATTEMPTS, Plan, Request, Result, Scores
+from afmesh.attention.vllm.scheduler import KEY, Cause, MeshScheduler
 from afmesh.spec.sizes import PAGE
 from afmesh.v1.monitor_pb2 import PastStep
 from afmesh.worker.thread import EngineThread
@@ -72,7 +72,7 @@ class Engine:
                     skip_reading_prefix_cache=request in self._isolated or None,  # None leaves it to vLLM
                     detokenize=False, output_kind=RequestOutputKind.DELTA, extra_args={KEY: key},
                 )  # fmt: skip
-                self.vllm.add_request(key, prompt, params, priority=request.priority)
+                self.vllm.add_request(key, prompt, params, request.phases.queued, priority=request.priority)
             except REFUSALS as error:
                 self.remove(request)
                 self._thread.to_loop(self.refuse, request, f"vLLM refused the request: {error}")
@@ -87,31 +87,37 @@ class Engine:
             self._thread.sleep(None)
             return
         results = [result for output in self.vllm.step() for result in self._results(output)]
-        if results := results + self._corrupted_results():
+        while self._scheduler.interrupted:
+            results += self._end_or_repeat(*self._scheduler.interrupted.pop())
+        if results:
             self._thread.to_loop(self.deliver, results)
 
-    def _corrupted_results(self) -> list[Result]:
-        """A request whose NaN may be another's, from a block that they shared, runs once more on blocks of its own."""
-        results = []
-        while self._scheduler.corrupted:
-            request, shared = self._scheduler.corrupted.pop()
-            self.remove(request)
-            if shared and request not in self._isolated:
-                self._isolated.add(request)
-                self.add(request)
-            else:
-                results.append(Result(request, None, "corrupted"))
-        self._corrupted += len(results)
-        return results
+    def _end_or_repeat(self, request: Request, cause: Cause) -> list[Result]:
+        """vLLM cannot take a step back. So a request begins again, and finds its sound blocks in the prefix cache."""
+        if request not in self._keys:
+            return []
+        self.remove(request)
+        if cause == "invalid":
+            return [Result(request, None, "invalid")]
+        if cause == "lost":
+            request.attempts += 1
+            if request.attempts == MAX_ATTEMPTS:
+                return [Result(request, None, "failed")]
+        elif cause == "exposed" and request not in self._isolated:
+            self._isolated.add(request)
+        else:
+            self._corrupted += 1
+            return [Result(request, None, "corrupted")]
+        self.add(request)
+        return []
 
     def _results(self, output: Any) -> list[Result]:
         request, [own] = self._scheduler.served[output.request_id], output.outputs
         processors, results = request.processors, []
         top = processors.logprobs if processors else None
-        request.cached = output.num_cached_tokens
-        if processors and processors.error:
-            self.remove(request)
-            return [Result(request, None, "invalid")]
+        request.attempts = 0
+        if request.cached is None:
+            request.cached = output.num_cached_tokens
         if own.finish_reason not in (None, "stop", "length"):
             raise RuntimeError(f"vLLM ended a request with {own.finish_reason!r}")
         if request.unscored:
@@ -128,7 +134,13 @@ class Engine:
         return [plan for plan, _ in self._scheduler.unlanded[-1].copy()]
 
     def land(self, stage: int, step: PastStep) -> None:
-        plan, trace = self._scheduler.unlanded[stage].popleft()
+        """A pass that lost a link has no end. A pipeline stage runs that again, so its plan stays."""
+        unlanded = self._scheduler.unlanded
+        if not step.ended:
+            if len(unlanded) == 1:
+                self.recorder.discard(stage, *unlanded[stage].popleft())
+            return
+        plan, trace = unlanded[stage].popleft()
         timing = Timing(step.began, step.ended - step.began, list(step.marks))
         self.recorder.land(stage, step.step, plan, trace, step.graph, timing, step.waited)
         if not stage:

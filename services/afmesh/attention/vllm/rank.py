@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.platforms import current_platform
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.sample.logits_processor import LogitsProcessor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from afmesh.attention.scheduler.scheduler import MAX_ATTEMPTS
 from afmesh.attention.vllm.draws import Draws
 from afmesh.attention.vllm.remote import RemoteFfn, sending
-from afmesh.attention.vllm.scheduler import KEY, MeshStep
+from afmesh.attention.vllm.scheduler import KEY, LostStep, MeshStep
 from afmesh.attention.vllm.stage import Stage
 from afmesh.attention.vllm.tether import Tether
 from afmesh.kernels.choice import choose_kernels
@@ -32,6 +33,7 @@ class Rank(StockWorker):
 
     _stage: Stage | None = None
     _step: MeshStep | None = None  # while a real one runs
+    _land: Callable[[], bool] | None = None  # its forward pass, if that is still in flight
 
     def init_device(self) -> None:
         self._tether = Tether(self.rank)
@@ -63,22 +65,19 @@ class Rank(StockWorker):
 
     def execute_model(self, scheduled: Any) -> Any:
         self._step = scheduled if isinstance(scheduled, MeshStep) else None
-        if self._step is not None:
-            Chooser.draws = self._step.draws
         with self._tether.vital(), sending(self._exchange):
             if self._step is not None and self._step.wiped:
                 self._wipe(self._step.wiped)
             return super().execute_model(scheduled)
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
-        """Names the requests whose logits are not all finite. vLLM's own count would miss infinities."""
+    def sample_tokens(self, draws: Draws | None) -> Any:
         if (state := self.model_runner.execute_model_state) is None:  # a pipeline stage before the last
-            return super().sample_tokens(grammar_output)
-        finite = finite_rows(state.logits)  # before `Chooser` masks them
-        output = super().sample_tokens(grammar_output)
-        rows = zip(output.req_ids, finite.tolist(), strict=True)
-        output.num_nans_in_logits = {name: 1 for name, sound in rows if not sound}
-        return output
+            return super().sample_tokens(None)
+        Chooser.draws, land, self._land = draws, self._land, None
+        with self._tether.vital():
+            # Before `Chooser` masks them. The copy is ahead of the tokens' own, so it has arrived once they have.
+            finite = finite_rows(state.logits).to("cpu", non_blocking=True)
+            return _Outcome(super().sample_tokens(None), finite, land)
 
     @torch.inference_mode()
     def _wipe(self, blocks: list[int]) -> None:
@@ -86,23 +85,27 @@ class Rank(StockWorker):
             cache.unflatten(0, (self.model_runner.kv_cache_config.num_blocks, -1))[blocks] = 0
 
     def _forward(self, stock: Callable[..., Any], **inputs: Any) -> Any:
-        """vLLM cannot discard a step. But a forward pass that lost a link can be run again, on the same inputs."""
         if (step := self._step) is None:
             return stock(**inputs)
+        if get_pp_group().world_size == 1:
+            output, self._land = self._launch(step, partial(stock, **inputs))
+            return output
+        # A stage cannot tell the next one that its output is void. So it waits, and repeats a pass that lost a link.
         given = inputs["intermediate_tensors"]
         overwritten = [*(given.tensors.values() if given is not None else ()), inputs["inputs_embeds"]]
         kept = [(tensor, tensor.clone()) for tensor in overwritten if tensor is not None]
-        tokens, context = step.total_num_scheduled_tokens, step.contexts[get_pp_group().rank_in_group]
         for _ in range(MAX_ATTEMPTS):
-            if self._stage is None:
-                output, complete = stock(**inputs), False
-            else:
-                output, complete = self._stage.attempt(partial(stock, **inputs), tokens, context)
-            if get_tp_group().broadcast_object(complete):
+            output, land = self._launch(step, partial(stock, **inputs))
+            if get_tp_group().broadcast_object(land is not None and land()):
                 return output
             for tensor, copy in kept:
                 tensor.copy_(copy)
         raise RuntimeError(f"an FFN worker failed {MAX_ATTEMPTS} times in a row during one step")
+
+    def _launch(self, step: MeshStep, forward: Callable[[], Any]) -> tuple[Any, Callable[[], bool] | None]:
+        if self._stage is None:
+            return forward(), None
+        return self._stage.launch(forward, step.total_num_scheduled_tokens, step.contexts[get_pp_group().rank_in_group])
 
     def _exchange(self, layer: int, hidden: Tensor, out: Tensor) -> None:
         """A GPU counts the real tokens on the device, so its dummy runs record and compile what a real step needs."""
@@ -116,10 +119,31 @@ class Rank(StockWorker):
             out.copy_(get_tp_group().all_reduce(out))
 
 
+class _Outcome(AsyncModelRunnerOutput):
+    """A step that the device may still be at. vLLM asks for its output on another thread, and launches the next."""
+
+    def __init__(self, output: Any, finite: Tensor, land: Callable[[], bool] | None) -> None:
+        self._output = output
+        self._finite = finite
+        self._land = land
+
+    def get_output(self) -> Any:
+        """Names the requests whose logits are not all finite. vLLM's own count would miss infinities."""
+        output = self._output.get_output() if isinstance(self._output, AsyncModelRunnerOutput) else self._output
+        if self._land is not None and not self._land():
+            return LostStep(req_ids=[], req_id_to_index={})
+        rows = zip(output.req_ids, self._finite.tolist(), strict=True)
+        output.num_nans_in_logits = {name: 1 for name, sound in rows if not sound}
+        return output
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
 class Chooser(LogitsProcessor):
     """vLLM is asked for greedy text, and this leaves only the drawn token. Log-probabilities are taken before it."""
 
-    draws: ClassVar[Draws | None] = None  # of the step that this rank ran last
+    draws: ClassVar[Draws | None] = None  # of the step that this rank sampled last
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._kernels = choose_kernels(device, torch.float32)
@@ -132,10 +156,7 @@ class Chooser(LogitsProcessor):
         process_dict_updates(self._keys, batch_update, lambda params, *_: (params.extra_args or {}).get(KEY))
 
     def apply(self, logits: Tensor) -> Tensor:
-        if (draws := self.draws) is not None:
+        if self.draws is not None:
             row_of = {key: row for row, key in self._keys.items() if row < len(logits)}
-            rows = torch.tensor([row_of[key] for key in draws.keys], device=logits.device)
-            tokens = draws.choose(logits[rows], self._kernels)
-            logits[rows] = -torch.inf
-            logits[rows, tokens] = 0.0
+            self.draws.force(logits, row_of, self._kernels)
         return logits

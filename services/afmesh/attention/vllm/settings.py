@@ -99,6 +99,7 @@ def vllm_config(worker: Worker, config: EngineConfig, gpu_share: float, scratch:
     folder = _model_folder(worker, Path(scratch, "model"))
     tokenizer = tokenizer_source(source, mesh.tokenizer).require("tokenizer_config.json").parent if pictures else folder
     tokens = config.step_tokens(on_gpu)
+    ahead = config.pipeline_parallel_size == 1  # this model runner cannot do both
     arguments = EngineArgs(
         model=str(folder),
         tokenizer=str(tokenizer),
@@ -121,16 +122,17 @@ def vllm_config(worker: Worker, config: EngineConfig, gpu_share: float, scratch:
         distributed_timeout_seconds=_STEP_SECONDS,
         cpu_distributed_timeout_seconds=_STEP_SECONDS,
         scheduling_policy="priority",  # for preemption. The scheduler has a queue of its own
-        async_scheduling=False,  # a step's draws need the tokens of the one before
+        async_scheduling=ahead,
         enforce_eager=worker.config.enforce_eager,
         compilation_config=config.compilation,
         additional_config={"afmesh": TESTED_VERSION},  # keeps compiled graphs apart from those of the whole model
         worker_cls="afmesh.attention.vllm.rank.Rank",
-        scheduler_cls="afmesh.attention.vllm.scheduler.MeshScheduler",
+        scheduler_cls=f"afmesh.attention.vllm.scheduler.{'AsyncMeshScheduler' if ahead else 'MeshScheduler'}",
         logits_processors=["afmesh.attention.vllm.rank:Chooser"],
         use_tqdm_on_load=False,
     )
     built = arguments.create_engine_config()
+    built.scheduler_config.async_scheduling = ahead  # vLLM turns it off on a CPU, but both devices take one path here
     compilation = built.compilation_config
     compilation.splitting_ops = [*compilation.splitting_ops, OPERATOR]  # now, or vLLM would not add its own
     graphs = compilation.cudagraph_mode.name if on_gpu else "NONE"

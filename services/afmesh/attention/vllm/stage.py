@@ -4,13 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from afmesh.attention.ffn_client.pool import FfnPool
-from afmesh.attention.runner.stopwatch import DeviceStopwatch, HostStopwatch, MarkedPort, Stopwatch
+from afmesh.attention.runner.stopwatch import DeviceStopwatch, HostStopwatch, MarkedPort, Stopwatch, Timing
 from afmesh.attention.vllm.plugin import FFN_WAIT_SECONDS
 from afmesh.models.decoder import exhaust
 from afmesh.models.gating import Router
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 
 class Stage:
-    """The engine thread makes and frees links between two of vLLM's forward passes, and never during one."""
+    """The engine thread makes and frees links only while none of vLLM's forward passes is in flight."""
 
     def __init__(self, worker: Worker, lane: int, layers: Sequence[int], capacity: int, trace_layers: bool) -> None:
         spec, count = worker.spec, max(layers) + 1
@@ -46,7 +47,7 @@ class Stage:
         self.finished: deque[PastStep] = deque()
         self.retries = 0
         self._device = threading.Condition()
-        self._number = 0
+        self._number = self._in_flight = 0
         self._replayed = False
 
     def turn(self) -> None:
@@ -54,32 +55,51 @@ class Stage:
         if not self.pool.deferred:
             return self._worker.thread.sleep(None)
         with self._device:
+            self._device.wait_for(lambda: not self._in_flight)  # the loop lets every pass come to its end
             self.pool.deferred.popleft()()
-            return self._device.notify()
+            return self._device.notify_all()
 
-    def attempt(self, forward: Callable[[], T], tokens: int, context: bytes) -> tuple[T, bool]:
-        """Runs a real step's forward pass to its end. Returns its output, and whether every reply came."""
-        route, stopwatch = self._route, self._stopwatch
+    def launch(self, forward: Callable[[], T], tokens: int, context: bytes) -> tuple[T, Callable[[], bool]]:
+        """Gives the device a real step's forward pass. Returns its output, and what lands it.
+
+        Landing waits for the pass's end, and says whether every reply came. Any thread may do it, once and in order.
+        """
+        route = self._route
         with self._device:
             if not self._device.wait_for(lambda: not self.pool.deferred and not route.broken, FFN_WAIT_SECONDS):
                 raise TimeoutError(f"waited {FFN_WAIT_SECONDS} s for {self.pool.missing()}")
-            self._number, self._replayed = (self._number + 1) % STEP_MODULUS, True
-            self._count.fill_(tokens)
-            route.begin(self._number, context, replay=False)  # vLLM may replay a graph, but does not say so
-            stopwatch.start()
-            output = forward()
-            self._count.zero_()
-            if (ended := stopwatch.stop()) is not None:
+            self._in_flight += 1
+        stopwatch = self._stopwatch if self._stopwatch.marks_layers else DeviceStopwatch(0)
+        self._number, self._replayed = (self._number + 1) % STEP_MODULUS, True
+        self._count.fill_(tokens)
+        route.begin(self._number, context, replay=False)  # vLLM may replay a graph, but does not say so
+        stopwatch.start()
+        output = forward()
+        self._count.zero_()
+        ended = stopwatch.stop()
+
+        @cache
+        def timing() -> Timing:
+            if ended is not None:
                 ended.synchronize()
-            waited, complete = route.end(self._number), not route.broken
-        if complete:
-            began, seconds, marks = stopwatch.read()
-            step = PastStep(step=self._number, began=began, ended=began + seconds, marks=marks)
-            step.waited, step.graph = waited, self._replayed
-            self.finished.append(step)
+            return stopwatch.read()
+
+        # The next pass would overwrite the marks. And vLLM may load a kernel, which keeps the driver from the loop.
+        if stopwatch.marks_layers or route.calls_cuda:
+            timing()
+        return output, partial(self._land, self._number, self._replayed, timing)
+
+    def _land(self, number: int, replayed: bool, timing: Callable[[], Timing]) -> bool:
+        began, seconds, marks = timing()
+        with self._device:
+            waited, complete = self._route.end(number), not self._route.broken
+            self._in_flight -= 1
+            self._device.notify_all()
+        step = PastStep(step=number, began=began, ended=began + seconds, marks=marks, waited=waited, graph=replayed)
+        self.finished.append(step if complete else PastStep(step=number))
         self.retries += not complete
         self._worker.thread.to_loop(self.changes.notify)
-        return output, complete
+        return complete
 
     def exchange(self, layer: int, hidden: Tensor) -> Tensor:
         """The FFN's output, which lasts until the next call. On a GPU, all of this can be captured."""

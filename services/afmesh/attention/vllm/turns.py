@@ -1,23 +1,26 @@
 """vLLM's queue of waiting requests, in which clients' requests take turns as they do on the native engine."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue
 
+from afmesh.attention.scheduler.scheduler import Request
 from afmesh.runtime.fair_queue import FairQueue
 
 
 class Turns(RequestQueue):
-    def __init__(self, group_of: Callable[[Any], Hashable]) -> None:
-        self._group_of = group_of
+    def __init__(self, ours: Callable[[Any], Request]) -> None:
+        self._ours = ours
         self._queue = FairQueue[Any]()
 
     def add_request(self, request: Any) -> None:
-        self._queue.add(request, request.priority, self._group_of(request))
+        """One that begins again has had its turn."""
+        ours = self._ours(request)
+        self._queue.add(request, request.priority, ours.group, first=bool(ours.phases.started))
 
     def prepend_request(self, request: Any) -> None:
-        self._queue.add(request, request.priority, self._group_of(request), first=True)
+        self._queue.add(request, request.priority, self._ours(request).group, first=True)
 
     def prepend_requests(self, requests: Iterable[Any]) -> None:
         for request in requests:
