@@ -141,12 +141,13 @@ def test_streams_survive_the_pools_faults_and_move_between_the_engines(model):
         wait_until(lambda: not is_running(rank), "the frozen rank to be killed")
 
 
-def test_a_lost_step_and_the_one_after_it_leave_no_trace(model):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_lost_step_and_the_one_after_it_leave_no_trace(model, ranks):
     with HandMadeMesh(model) as mesh, ThreadPoolExecutor() as pool:
         client = mesh.client
         for role in ("registry", "router", "ffn", "ffn", "ffn"):
             mesh.start(role)
-        worker = start_vllm(mesh, *SMALL, "--max-num-batched-tokens", 160)
+        worker = start_vllm(mesh, *SMALL, "--max-num-batched-tokens", 160, "--tensor-parallel-size", ranks)
 
         # The prompt takes two steps. Each fills a block, which vLLM caches as it plans the step.
         settled_links(client)

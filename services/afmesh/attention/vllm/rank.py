@@ -68,7 +68,11 @@ class Rank(StockWorker):
         with self._tether.vital(), sending(self._exchange):
             if self._step is not None and self._step.wiped:
                 self._wipe(self._step.wiped)
-            return super().execute_model(scheduled)
+            output = super().execute_model(scheduled)
+        if self._stage is not None:
+            # No call comes until the step before has landed. vLLM would spin meanwhile, and keep the GIL from that.
+            self._stage.catch_up()
+        return output
 
     def sample_tokens(self, draws: Draws | None) -> Any:
         if (state := self.model_runner.execute_model_state) is None:  # a pipeline stage before the last

@@ -89,6 +89,11 @@ class Stage:
             timing()
         return output, partial(self._land, self._number, self._replayed, timing)
 
+    def catch_up(self) -> None:
+        """Sleeps until every pass but the last has landed."""
+        with self._device:
+            self._device.wait_for(lambda: self._in_flight <= 1)
+
     def _land(self, number: int, replayed: bool, timing: Callable[[], Timing]) -> bool:
         began, seconds, marks = timing()
         with self._device:
