@@ -106,7 +106,7 @@ def delta_step_tile(sequences: int) -> Tile:
 
     With several warps, Triton would pass the state through shared memory to match the keys' layout.
     """
-    return Tile(8, 8, 0, 1, 1) if sequences <= 8 else Tile(64, 8, 0, 1, 3)
+    return Tile(8, 8, 0, 1, 1) if sequences <= 8 else Tile(16, 4, 0, 1, 3)
 
 
 def delta_tile(like: torch.Tensor) -> Tile:
