@@ -7,20 +7,15 @@ output head, to sampling, and to waiting for the host.
 
 import argparse
 import contextlib
-import json
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, product
-from pathlib import Path
 from unittest import mock
 
-import torch
-from safetensors.torch import save_file
-
 from afmesh.bench import load
-from afmesh.models.weights import DummyWeights
+from benchmarks.checkpoint import write_checkpoint
 from benchmarks.load import bench, row
 from benchmarks.shapes import QWEN3_30B_A3B, SPEC
 from support.mesh import serve
@@ -31,38 +26,6 @@ COLUMNS = (
     "Streams", "Temperature", "`--engine vllm`, ms a step", "`vllm serve`", "Throughput ratio",
     "Layers on the device, ms", "Of that at the FFN", "Outside the layers", "Steps under graphs",
 )  # fmt: skip
-
-
-def shapes_of(layer):
-    """By name: a layer's tensors, or with None those that belong to no layer."""
-    hidden, width, heads = SPEC.hidden_size, SPEC.expert_width, SPEC.heads * SPEC.head_dim
-    if layer is None:
-        table = (SPEC.vocab_size, hidden)
-        return {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": (hidden,)}
-    keys = (SPEC.kv_heads * SPEC.head_dim, hidden)
-    own = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,), "mlp.gate": (SPEC.experts, hidden)}
-    attention = {"q_proj": (heads, hidden), "k_proj": keys, "v_proj": keys, "o_proj": (hidden, heads)}
-    attention |= dict.fromkeys(("q_norm", "k_norm"), (SPEC.head_dim,))
-    own |= {f"self_attn.{name}": shape for name, shape in attention.items()}
-    expert = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
-    own |= {f"mlp.experts.{index}.{name}": shape for index in range(SPEC.experts) for name, shape in expert.items()}
-    return {f"model.layers.{layer}.{name}.weight": shape for name, shape in own.items()}
-
-
-def write_file(path, layer):
-    torch.set_num_threads(1)
-    weights = DummyWeights(torch.bfloat16, torch.device("cpu"))
-    save_file({name: weights.read(name, shape) for name, shape in shapes_of(layer).items()}, path, {"format": "pt"})
-
-
-def write_checkpoint(folder, layers):
-    """Each server's own dummy weights would route differently."""
-    files = {Path(folder, f"model-{layer}.safetensors"): layer for layer in (None, *range(layers))}
-    with ProcessPoolExecutor(12) as pool:
-        list(pool.map(write_file, files, files.values()))
-    weight_map = {name: path.name for path, layer in files.items() for name in shapes_of(layer)}
-    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    Path(folder, "config.json").write_text(json.dumps(QWEN3_30B_A3B | {"num_hidden_layers": layers}))
 
 
 def step_ms(client, streams, temperature):
@@ -103,11 +66,11 @@ def main():
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scratch", help="where the checkpoint is written; /dev/shm is faster than a disk")
     arguments = parser.parse_args()
-    pool_bytes = 2 * SPEC.kv_values_per_token // SPEC.layers * arguments.layers * (STREAMS + 2) * (PROMPT + OUTPUT)
+    pool_bytes = arguments.layers * (STREAMS + 2) * SPEC.attention.traffic(PROMPT + OUTPUT, 2)
     flags = ("--tokenizer", arguments.tokenizer, "--max-model-len", 1024, "--max-num-seqs", STREAMS)
     flags += ("--max-num-batched-tokens", 2048, "--kv-cache-memory-bytes", pool_bytes)
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder, contextlib.ExitStack() as up:
-        write_checkpoint(folder, arguments.layers)
+        write_checkpoint(folder, QWEN3_30B_A3B | {"num_hidden_layers": arguments.layers})
         # The pools' size is given, so these shares only have to pass the checks at start-up.
         servers = (
             serve(folder, *flags, "--engine", "vllm", "--gpu-memory-utilization", 0.5, device="cuda"),

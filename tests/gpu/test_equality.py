@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.agreement import SMALL, assert_equals_reference, logprob_errors
+from support.agreement import SMALL, assert_equals_reference, error_of_transformers_in_bfloat16, logprob_errors
 from support.checkpoints import FAMILIES
 from support.mesh import serve
 
@@ -43,4 +43,4 @@ def test_bfloat16_on_the_gpu_is_as_close_as_its_rounding_allows(checkpoint, fami
         errors = logprob_errors(client, checkpoint(family))
     print(f"{family}: median error {errors.median():.4f}")
     # The median, since rounding now and then changes a token's experts. Unrelated logprobs differ by about one.
-    assert errors.median() < 0.04
+    assert errors.median() < 0.04 or errors.median() < error_of_transformers_in_bfloat16(checkpoint(family))

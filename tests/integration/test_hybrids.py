@@ -14,8 +14,11 @@ from support.mesh import HandMadeMesh, wait_until
 LENGTH = 400
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "glm5"])
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [(family, "cpu") for family in ("gpt-oss", "gemma4-moe", "qwen3-next", "qwen3.5-moe", "deepseek-v3.2", "glm5")]
+    + [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("gpt-oss", "qwen3.5-moe", "glm5")],
+)
 def test_next_turns_preemption_and_an_ffn_workers_death_change_no_token(checkpoint, family, device):
     model = checkpoint(family)
     costs = CacheBytes.of(ModelSource(model).spec(), "float32")

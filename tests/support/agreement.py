@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from support.checkpoints import random_prompts, reference
+from support.checkpoints import load, random_prompts, reference
 
 PROMPTS = random_prompts(1, 5, 16, 17, 40, 150, 33)
 COUNT = 24
@@ -29,6 +29,17 @@ def logprob_errors(client, folder):
         expected = _expected(folder, prompt, choice["token_ids"]).gather(1, targets[:, None])[:, 0]
         errors.append(torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - expected)
     return torch.cat(errors).abs()
+
+
+@torch.no_grad()
+def error_of_transformers_in_bfloat16(folder):
+    """The median, on the same prompts. It shows how much a model makes of rounding."""
+    narrow, errors = load(folder, dtype=torch.bfloat16), []
+    for prompt in PROMPTS:
+        tokens = torch.tensor([prompt + reference(folder).greedy(prompt, COUNT)])
+        logprobs = (model(tokens).logits[0, :-1].float().log_softmax(-1) for model in (narrow, reference(folder).model))
+        errors.append(torch.sub(*logprobs).gather(1, tokens[0, 1:, None]))
+    return torch.cat(errors).abs().median()
 
 
 def assert_greedy(folder, prompt, output):

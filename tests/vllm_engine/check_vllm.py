@@ -251,6 +251,7 @@ def test_nothing_outlives_a_launcher_that_is_killed_while_vllm_starts(model):
     ("family", "flags", "cause"),
     [
         ("olmoe", (), "ignores this model's clip_qkv"),
+        ("qwen3-next", (), "does not run Qwen3NextForCausalLM"),
         ("qwen", ("--tensor-parallel-size", 4), "divisible"),
         ("deepseek-v3", (), "Head dimension 56"),
     ],

@@ -13,6 +13,7 @@ from afmesh.membership.client import gpus_of
 from afmesh.runtime.config import EngineConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.headers import tensor_names
+from afmesh.spec.mixers import GroupedQuery, Latent
 from afmesh.spec.tensors import tables_in
 from afmesh.spec.vocabulary import tokenizer_source
 from afmesh.worker.base import Worker
@@ -20,6 +21,13 @@ from afmesh.worker.base import Worker
 log = logging.getLogger(__name__)
 
 _STEP_SECONDS = FFN_WAIT_SECONDS + 300  # vLLM's deadlines must leave a step the time to wait for the pool
+
+# Those whose FFN blocks the plugin is known to replace rightly.
+_ARCHITECTURES = {
+    "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "GraniteMoeForCausalLM", "Idefics3ForConditionalGeneration",
+    "LlamaForCausalLM", "MixtralForCausalLM", "OlmoeForCausalLM", "Qwen2ForCausalLM", "Qwen2MoeForCausalLM",
+    "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Step3TextForCausalLM", "Step3VLForConditionalGeneration",
+}  # fmt: skip
 
 _REQUIRED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the scheduler runs on our engine thread
@@ -44,10 +52,16 @@ def check(worker: Worker, config: EngineConfig) -> None:
     spec = worker.spec
     if config.pipeline_parallel_size > spec.layers:
         raise StartupError(f"--pipeline-parallel-size must not be above the model's {spec.layers} layers")
-    if spec.clip_qkv or (spec.latent and not spec.latent.interleaved):
-        key = "clip_qkv" if spec.clip_qkv else "rope_interleave"
-        raise StartupError(f"vLLM ignores this model's {key}: use --engine native")
-    if spec.latent and spec.gating.scale != 1 and worker.dtype == "float16":
+    if spec.architecture not in _ARCHITECTURES:
+        raise StartupError(f"--engine vllm does not run {spec.architecture}: use --engine native")
+    if any(isinstance(mixer, GroupedQuery) and mixer.window for mixer in spec.mixers):
+        raise StartupError("--engine vllm does not run a model with a sliding window: use --engine native")
+    attention = spec.attention
+    if isinstance(attention, GroupedQuery) and attention.clip_qkv:
+        raise StartupError("vLLM ignores this model's clip_qkv: use --engine native")
+    if isinstance(attention, Latent) and attention.rope.pairing != "neighbours":
+        raise StartupError("vLLM ignores this model's rope_interleave: use --engine native")
+    if isinstance(attention, Latent) and spec.gating.scale != 1 and worker.dtype == "float16":
         raise StartupError("in float16 vLLM rescales this family's FFN, which the pool does not: use --dtype bfloat16")
     if worker.mesh.config.quantization:
         log.warning("--quantization applies to the FFN workers only: vLLM keeps attention in %s", worker.dtype)
