@@ -6,8 +6,10 @@ import torch
 from afmesh.kernels import fp8
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton.kernels import TritonKernels
+from afmesh.kernels.types import widened
 from afmesh.models.matrices import MatrixReader
 from afmesh.models.weights import Checkpoint
+from afmesh.spec.formats import ALL_FP8, UNQUANTIZED
 from afmesh.spec.source import ModelSource
 
 CPU = torch.device("cpu")
@@ -28,9 +30,9 @@ def test_a_slice_holds_the_values_of_the_whole(fp8_pair, kernels, stored, column
     narrow, wide = (ModelSource(folder) for folder in fp8_pair("step3"))
     whole = Checkpoint(wide, torch.float32, CPU).read(name, shape)
     expected = (whole if stored else fp8.dequantize(fp8.quantize(whole), torch.float32))[:, columns]
-    weights = Checkpoint(narrow if stored else wide, torch.float32, CPU, convert_to_fp8=not stored)
+    weights = Checkpoint(narrow if stored else wide, torch.float32, CPU, UNQUANTIZED if stored else ALL_FP8)
     part = MatrixReader(weights, kernels).read(name, shape, columns=columns)
     assert isinstance(part, fp8.Fp8) == kernels.keeps_fp8
     rounded_again = kernels.keeps_fp8 and columns.start % 128
-    error = (fp8.plain(part, torch.float32) - expected).norm() / expected.norm()
+    error = (widened(part, torch.float32) - expected).norm() / expected.norm()
     assert error <= (0 if not rounded_again else 0.03 if stored else 1e-4)

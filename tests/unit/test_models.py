@@ -41,7 +41,7 @@ CPU = torch.device("cpu")
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type = 'longrope'"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"architectures": ["LlamaForCausalLM"], "mlp_bias": True}, "mlp_bias"),
         ({"architectures": ["LlamaForCausalLM"], "sliding_window": 4096}, "sliding_window"),
         ({"architectures": ["Qwen3ForCausalLM"], "layer_types": ["sliding_attention"] * 48}, "not in use"),

@@ -38,7 +38,3 @@ def quantize(matrix: Tensor, rows: int = FP8_BLOCK) -> Fp8:
 
 def dequantize(matrix: Fp8, dtype: torch.dtype, rows: int = FP8_BLOCK) -> Tensor:
     return _from_blocks(_in_blocks(matrix.values, rows) * matrix.scales[:, None, :, None], matrix.values.shape, dtype)
-
-
-def plain(matrix: Tensor | Fp8, dtype: torch.dtype) -> Tensor:
-    return dequantize(matrix, dtype) if isinstance(matrix, Fp8) else matrix.to(dtype)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from afmesh.kernels import fp8, packed
 from afmesh.kernels.fp8 import Fp8
+from afmesh.kernels.packed import Packed
 from afmesh.spec.model import SWIGLU, Activation, Gating
 from afmesh.spec.rope import Pairing
 from afmesh.spec.sizes import PAGE as PAGE
@@ -20,14 +22,33 @@ class Panels(NamedTuple):
     """One or more matrices [n, k], in the form that cpu/panels.c reads."""
 
     held: list[Tensor]
-    table: Tensor  # [matrices, 2] int64: each one's address, and whether it is narrow
+    table: Tensor  # [matrices, fields] int64: panels.h's Matrix for each
     n: int
     k: int
 
 
-Matrix = Tensor | Fp8  # as it is read
-Prepared = Matrix | Panels  # as the device's kernels like it
+class Strips(NamedTuple):
+    """One or more 4-bit matrices [n, k], in the form that triton/packed.py reads."""
+
+    words: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    factors: Tensor | None
+    order: Tensor | None
+    n: int
+    k: int
+    group: int
+
+
+Matrix = Tensor | Fp8 | Packed  # as it is read
+Prepared = Matrix | Panels | Strips  # as the device's kernels like it
 Matrices = Prepared | list[Tensor]  # one for each expert
+
+
+def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Packed):
+        return packed.widen(matrix, dtype)
+    return fp8.dequantize(matrix, dtype) if isinstance(matrix, Fp8) else matrix.to(dtype)
 
 
 class ExpertForm(NamedTuple):

@@ -1,13 +1,17 @@
 """The FFN side of a model: one shard's experts and dense MLPs."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from afmesh.kernels.packed import Packed
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.types import ExpertForm, Matrices, Matrix, Prepared, Routed
 from afmesh.models.matrices import MatrixReader
+from afmesh.models.unpacking import as_slice
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec, TensorNames
 from afmesh.spec.shards import Shard
@@ -26,50 +30,49 @@ class _LayerReader:
         self._prefix = f"model.layers.{layer}."
         self._columns = shard.columns(spec.ffn_width(layer))
 
-    def _read(self, name: str, projection: int, width: int, offset: int, *expert: int) -> Matrix:
-        """The shard's slice, counted from `offset`, with zeros for what lies past the matrix's `width`."""
+    def _mlp(self, names: list[str], width: int, *expert: int, offset: int = 0) -> Callable[[int], Matrix]:
+        """Reads the shard's slice, counted from `offset`, with zeros for what lies past the MLP's `width`."""
         reader, hidden, size = self._reader, self._spec.hidden_size, len(self._columns)
         span = range(width)[offset + self._columns.start : offset + self._columns.stop]
-        stack, down = (self._spec.experts,) * len(expert), projection == _DOWN
-        shape = (hidden, size) if down else (size, hidden)
-        if not span:
-            return torch.zeros(shape, dtype=reader.weights.dtype, device=reader.weights.device)
-        if down:
-            return reader.pad(reader.read(self._prefix + name, (*stack, hidden, width), *expert, columns=span), *shape)
-        return reader.pad(reader.read(self._prefix + name, (*stack, width, hidden), *expert, rows=span), *shape)
-
-    def _mlp(self, pattern: str, width: int, offset: int = 0) -> Callable[[int], Matrix]:
-        names = TensorNames().projections
-        return lambda projection: self._read(pattern.format(projection=names[projection]), projection, width, offset)
-
-    def _expert(self, expert: int) -> Callable[[int], Matrix]:
-        names, width = self._names, self._spec.expert_width
-        fused, index = (
-            names.projections[_GATE] == names.projections[_UP],
-            () if "{expert}" in names.expert else (expert,),
-        )
+        names, stack = [self._prefix + name for name in names], (self._spec.experts,) * len(expert)
+        fused = names[_GATE] == names[_UP]
 
         def read(projection: int) -> Matrix:
-            name = names.expert.format(expert=expert, projection=names.projections[projection])
-            if names.transposed:
-                return self._reader.adopt(self._interleaved(name, projection, expert).T.contiguous())
-            if fused and projection != _DOWN:
-                return self._read(name, projection, 2 * width, projection * width, *index)
-            return self._read(name, projection, width, 0, *index)
+            name, shape = names[projection], (hidden, size) if projection == _DOWN else (size, hidden)
+            if not span:
+                return torch.zeros(shape, dtype=reader.weights.dtype, device=reader.weights.device)
+            if projection == _DOWN:
+                return reader.pad(reader.read(name, (*stack, hidden, width), *expert, columns=span), *shape)
+            whole = *stack, width * (1 + fused), hidden
+            rows = range(whole[-2])[fused * projection * width :][:width]
+            down = reader.stored(names[_DOWN], (*stack, hidden, width), *expert)
+            if down and (order := down.order()) is not None:  # a slice is then whole groups of down's columns
+                return reader.pad(
+                    reader.rows(reader.read(name, whole, *expert, rows=rows), order[as_slice(span)]), *shape
+                )
+            return reader.pad(reader.read(name, whole, *expert, rows=rows[as_slice(span)]), *shape)
 
         return read
 
-    def _interleaved(self, name: str, projection: int, expert: int) -> Tensor:
-        """The shard's slice [inputs, outputs] of a matrix that is stored so, with gate and up in turn."""
-        spec, weights, columns = self._spec, self._reader.weights, self._columns
-        if projection == _DOWN:
-            shape = spec.experts, spec.expert_width, spec.hidden_size
-            return weights.read(self._prefix + name, shape, expert, slice(columns.start, columns.stop))
-        shape, both = (
-            (spec.experts, spec.hidden_size, 2 * spec.expert_width),
-            slice(2 * columns.start, 2 * columns.stop),
-        )
-        return weights.read(self._prefix + name, shape, expert, slice(None), both)[:, projection::2]
+    def _named(self, pattern: str, width: int, offset: int = 0) -> Callable[[int], Matrix]:
+        return self._mlp([pattern.format(projection=name) for name in TensorNames().projections], width, offset=offset)
+
+    def _expert(self, expert: int) -> Callable[[int], Matrix]:
+        spec, columns = self._spec, self._columns
+        names = [self._names.expert.format(expert=expert, projection=name) for name in self._names.projections]
+        if not self._names.transposed:
+            return self._mlp(names, spec.expert_width, *(() if "{expert}" in self._names.expert else (expert,)))
+
+        def read(projection: int) -> Matrix:
+            name, hidden = self._prefix + names[projection], range(spec.hidden_size)
+            if projection == _DOWN:
+                shape = spec.experts, spec.hidden_size, spec.expert_width
+                return self._reader.read_transposed(name, shape, expert, hidden, columns)
+            shape = spec.experts, 2 * spec.expert_width, spec.hidden_size
+            rows = range(2 * columns.start + projection, 2 * columns.stop, 2)
+            return self._reader.read_transposed(name, shape, expert, rows, hidden)
+
+        return read
 
     def form(self) -> ExpertForm:
         """Of an expert's slices, only the first adds the bias of its output."""
@@ -90,17 +93,49 @@ class _LayerReader:
         return read(*projections) if len(projections) == 1 else self._reader.join(list(map(read, projections)))
 
     def dense(self, *projections: int) -> Matrix:
-        return self._joined(self._mlp(self._spec.names.dense, self._spec.dense_width), projections)
+        return self._joined(self._named(self._spec.names.dense, self._spec.dense_width), projections)
 
-    def experts(self, *projections: int) -> Iterator[Matrix]:
+    def _experts(self) -> list[Callable[[int], Matrix]]:
         """The routed ones, and then the pieces of the shared one."""
-        spec, first = self._spec, None
+        spec = self._spec
         offsets = range(0, spec.shared_width, spec.expert_width)
-        shared = [self._mlp(spec.names.shared, spec.shared_width, offset) for offset in offsets]
-        for read in [*map(self._expert, self._shard.experts), *shared]:
+        shared = [self._named(spec.names.shared, spec.shared_width, offset) for offset in offsets]
+        return [*map(self._expert, self._shard.experts), *shared]
+
+    def _alike(self, *projections: int) -> Iterator[Matrix]:
+        first = None
+        for read in self._experts():
             matrix = self._joined(read, projections)
             first = matrix if first is None else first
             yield self._reader.like(matrix, first)
+
+    def _whole(self, read: Callable[[int], Matrix]) -> list[Matrix]:
+        """An expert's two matrices. One kernel reads both, so they are of one type."""
+        both = [self._joined(read, (_GATE, _UP)), read(_DOWN)]
+        return both if type(both[0]) is type(both[1]) else list(map(self._reader.plain, both))
+
+    def stacks(self, kernels: Kernels) -> Iterator[tuple[range, Matrices, Matrices]]:
+        """Runs of experts that one kernel can read. Beside 4-bit ones, the others keep their formats."""
+        if not (kernels.keeps_packed and any(own.kernel == "packed" for own in self._reader.weights.formats)):
+            yield range(len(self._experts())), kernels.stack(self._alike(_GATE, _UP)), kernels.stack(self._alike(_DOWN))
+            return
+
+        def kind(both: list[Matrix]) -> list[object]:
+            return [matrix.kind if isinstance(matrix, Packed) else type(matrix) for matrix in both]
+
+        ids = range(0)
+        for _, run in groupby(map(self._whole, self._experts()), kind):
+            gate_ups, downs = zip(*run, strict=True)
+            ids = range(ids.stop, ids.stop + len(downs))
+            yield ids, kernels.stack(gate_ups), kernels.stack(downs)
+
+
+class _Stack(NamedTuple):
+    ids: range
+    gate_up: Matrices
+    down: Matrices
+    load: Tensor
+    form: ExpertForm
 
 
 class FfnShard:
@@ -110,18 +145,34 @@ class FfnShard:
         self.kernels = kernels
         self.dtype = weights.dtype
         self.device = weights.device
-        # For each of the shard's experts, over all layers: the tokens that it got, and the batches that used it.
-        self.load = torch.zeros((2, len(shard.served_ids(True))), dtype=torch.int64, device=weights.device)
-        self._experts: dict[int, tuple[Matrices, Matrices]] = {}
-        self._forms: dict[int, ExpertForm] = {}
+        # For the experts of stacks, over all layers: the tokens that each got, and the batches that used it.
+        self._loads: dict[range, Tensor] = {}
+        self._experts: dict[int, list[_Stack]] = {}
         self._dense: dict[int, tuple[Prepared, Prepared]] = {}
         for layer in weights.each_layer(shard.layers):
             reader = _LayerReader(spec, shard, layer, MatrixReader(weights, kernels))
             if spec.is_sparse(layer):
-                self._experts[layer] = kernels.stack(reader.experts(_GATE, _UP)), kernels.stack(reader.experts(_DOWN))
-                self._forms[layer] = reader.form()
+                form = reader.form()
+                self._experts[layer] = [self._stack(*stack, form) for stack in reader.stacks(kernels)]
             else:
                 self._dense[layer] = kernels.prepare(reader.dense(_GATE, _UP)), kernels.prepare(reader.dense(_DOWN))
+
+    def _stack(self, ids: range, gate_up: Matrices, down: Matrices, form: ExpertForm) -> _Stack:
+        load = self._loads.setdefault(ids, torch.zeros((2, len(ids)), dtype=torch.int64, device=self.device))
+        biases = (None if bias is None else bias[as_slice(ids)] for bias in (form.gate_up_bias, form.down_bias))
+        return _Stack(ids, gate_up, down, load, ExpertForm(form.activation, *biases))
+
+    def _through(self, stacks: list[_Stack], routed: Routed) -> Tensor:
+        if len(stacks) == 1:
+            return self.kernels.experts(routed, *stacks[0][1:])
+        out = None
+        for ids, gate_up, down, load, form in stacks:
+            inside = (routed.experts >= ids.start) & (routed.experts < ids.stop)
+            own = routed._replace(experts=torch.where(inside, routed.experts - ids.start, -1))
+            parts = self.kernels.experts(own, gate_up, down, load, form)
+            out = parts if out is None else torch.where(inside[..., None], parts, out, out=out)
+        assert out is not None
+        return out
 
     def served_ids(self, layer: int) -> range:
         return self.shard.served_ids(layer in self._experts)
@@ -130,7 +181,7 @@ class FfnShard:
         """[tokens, choices, hidden], for `sum_choices`. Experts are numbered from the shard's first."""
         kernels = self.kernels
         if layer in self._experts:
-            return kernels.experts(routed, *self._experts[layer], self.load, self._forms[layer])
+            return self._through(self._experts[layer], routed)
         gate_up, down = self._dense[layer]
         inner = kernels.activate(kernels.linear(routed.hidden, gate_up), self.spec.activation)
         return kernels.linear(inner, down)[:, None]
@@ -143,5 +194,8 @@ class FfnShard:
 
         Safe from any thread: it reads the counters on that thread's stream, which nothing blocks.
         """
-        tokens, touched = self.load.cpu()[:, : len(self.shard.experts)].tolist()
+        load = torch.zeros((2, len(self.shard.served_ids(True))), dtype=torch.int64)
+        for ids, own in self._loads.items():
+            load[:, as_slice(ids)] += own.cpu()
+        tokens, touched = load[:, : len(self.shard.experts)].tolist()
         return dict(zip(self.shard.experts, tokens, strict=True)), sum(touched)

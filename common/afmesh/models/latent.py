@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afmesh.kernels import fp8
-from afmesh.kernels.types import PagedBatch
+from afmesh.kernels.types import PagedBatch, widened
 from afmesh.models.kv_cache import Step
 from afmesh.models.layer_weights import LayerWeights
 from afmesh.spec.mixers import Indexer, Latent
@@ -24,8 +23,8 @@ class LatentAttention:
         self._query = (weights.norm(norm), weights.projection(up)) if own.query_rank else None
         self._out = weights.projection("o_proj")
         self._norm = weights.norm("kv_a_layernorm")
-        # The key half is used transposed, where FP8's blocks would not lie along the sum.
-        expansion = fp8.plain(weights.matrix("kv_b_proj"), weights.weights.dtype).view(own.heads, -1, own.rank)
+        # The key half is used transposed, where a format's blocks would not lie along the sum.
+        expansion = widened(weights.matrix("kv_b_proj"), weights.weights.dtype).view(own.heads, -1, own.rank)
         self._keys, self._values = expansion[:, : own.nope_dim], expansion[:, own.nope_dim :].mT
         self._indexer = _Indexer(own.indexer, own.top_k, weights) if own.indexer else None
 

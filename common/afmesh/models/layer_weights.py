@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import Matrix, Prepared
+from afmesh.kernels.types import Matrix, Prepared, widened
 from afmesh.models.matrices import MatrixReader
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec
@@ -27,6 +27,8 @@ class LayerWeights:
         self._shapes = {name.removeprefix(block): shape for name, shape in declared if name.startswith(block)}
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        if self.weights.stored_format(self._prefix + name):  # as some checkpoints have their routers
+            return widened(self.reader.read(self._prefix + name, self._shapes[name]), dtype or self.weights.dtype)
         return self.weights.read(self._prefix + name, self._shapes[name], dtype=dtype)
 
     def floats(self, name: str) -> Tensor | None:

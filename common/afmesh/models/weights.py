@@ -17,32 +17,46 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from afmesh.kernels import fp8
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import Fingerprint, sample_checkpoint
+from afmesh.spec.formats import ALL_FP8, UNQUANTIZED, Format, Quantization, squeezed
 from afmesh.spec.headers import tensor_names
 from afmesh.spec.model import ModelSpec, TensorNames
+from afmesh.spec.quantization import converted
 from afmesh.spec.source import ModelSource
 from afmesh.spec.tensors import EMBEDDINGS, HEAD, names_in, stored_name, tables_in
 
 log = logging.getLogger(__name__)
 
 Part = int | slice
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 class Weights(ABC):
-    def __init__(self, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, conversion: Quantization = UNQUANTIZED) -> None:
         self.dtype = dtype
         self.device = device
-        self.convert_to_fp8 = convert_to_fp8  # for whoever reads the layers' matrices
+        self.conversion = conversion  # for whoever reads the layers' matrices
+        self.formats = conversion.formats  # all that matrices are stored in, or converted to
 
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
         """`tensor[part]`, contiguous, on the device, by default in the model's dtype. `shape` is the whole tensor's."""
 
+    def read_stored(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
+        """A piece of a quantized matrix, in whichever of `dtypes` it has. Its shape may lack sizes of one."""
+        raise NotImplementedError
+
     def stored_as(self, name: str) -> torch.dtype | None:
-        """A tensor's stored dtype if it is FP8 or bfloat16, which some kernels read as it is. Otherwise None."""
+        """A tensor's stored dtype if it is bfloat16, which some kernels read as it is. Otherwise None."""
         return None
+
+    def stored_format(self, name: str) -> Format | None:
+        return None
+
+    def target_format(self, name: str) -> Format | None:
+        """To which a matrix is converted."""
+        return self.conversion.format_of(name)
 
     def names(self, spec: ModelSpec) -> TensorNames:
         return spec.names
@@ -72,12 +86,13 @@ class Weights(ABC):
 
 class Checkpoint(Weights):
     def __init__(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, conversion: Quantization = UNQUANTIZED
     ) -> None:
-        super().__init__(dtype, device, convert_to_fp8)
+        super().__init__(dtype, device, conversion)
         self._source = source
         self._map = source.weight_map()
         self._spec = source.spec()
+        self.formats = self.formats or self._spec.quantization.formats
         self._paths: dict[str | None, Path] = {}
         self._open: dict[Path, Any] = {}
         self._sums: dict[str, int] = {}  # by the tensor and the part of it that was read
@@ -116,18 +131,31 @@ class Checkpoint(Weights):
             raise StartupError(f"cannot read {name} from {path}: {error}") from None
 
     def stored_as(self, name: str) -> torch.dtype | None:
-        return {"F8_E4M3": fp8.DTYPE, "BF16": torch.bfloat16}.get(self._stored(name).get_dtype())
+        return torch.bfloat16 if self._stored(name).get_dtype() == "BF16" else None
+
+    def stored_format(self, name: str) -> Format | None:
+        return self._spec.quantization.stored_format(stored_name(self._names, name), self._listed)
+
+    def _view(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
+        """Copy it: a view would keep the whole file mapped."""
+        stored = self._stored(name)
+        if (found := tuple(stored.get_shape())) == shape:
+            values: Tensor = stored[part or slice(None)]
+        elif dtypes is not _FLOATS and squeezed(found) == squeezed(shape):
+            values = stored[...].view(shape)[part]
+        else:
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+        if values.dtype not in dtypes:
+            raise StartupError(f"{name} is stored as {stored.get_dtype()}, which is not supported for this tensor")
+        self._sums[f"{name}{part}"] = _checksum(values)
+        return values
 
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
-        stored = self._stored(name)
-        if tuple(stored.get_shape()) != shape:
-            raise StartupError(f"{name} has shape {tuple(stored.get_shape())}, but config.json implies {shape}")
-        if stored.get_dtype() not in (("F8_E4M3",) if dtype == fp8.DTYPE else ("F32", "F16", "BF16", "F8_E8M0")):
-            raise StartupError(f"{name} is stored as {stored.get_dtype()}, which is not supported for this tensor")
-        # Always a copy: a view would keep the whole file mapped.
-        values: Tensor = stored[part or slice(None)]
-        self._sums[f"{name}{part}"] = _checksum(values)
+        values = self._view(name, shape, _FLOATS, *part)
         return values.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def read_stored(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
+        return self._view(name, shape, dtypes, *part).to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     def release(self) -> None:
         self._open.clear()  # mapped pages count as this process's memory until the file is closed
@@ -155,10 +183,18 @@ class DummyWeights(Weights):
 
     _POOL = 4_194_301  # a prime, so that the rows of a tensor longer than the pool do not repeat
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False) -> None:
-        super().__init__(dtype, device, convert_to_fp8)
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, convert_to_fp8: bool = False, like: ModelSpec | None = None
+    ) -> None:
+        """With `like`, matrices get the formats that it has, if kernels can read those."""
+        formats = like.quantization.as_held(fp8=True) if like else UNQUANTIZED
+        super().__init__(dtype, device, ALL_FP8 if convert_to_fp8 else formats)
+        self._names = like.names if like else TensorNames()
         pool = torch.randn(self._POOL, generator=torch.Generator().manual_seed(0))
         self._pool = pool.to(device, dtype).repeat(2)
+
+    def target_format(self, name: str) -> Format | None:
+        return self.conversion.format_of(stored_name(self._names, name))
 
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
         if re.search(r"(norm(_\d)?\.weight|scale|scalar)$", name):
@@ -176,8 +212,9 @@ class DummyWeights(Weights):
 
 
 def open_weights(
-    source: ModelSource, load_format: str, dtype: str, device: torch.device, in_fp8: bool = False
+    source: ModelSource, load_format: str, dtype: str, device: torch.device, quantization: str = ""
 ) -> Weights:
+    spec = converted(stored := source.spec(), quantization)
     if load_format == "dummy":
-        return DummyWeights(getattr(torch, dtype), device, in_fp8)
-    return Checkpoint(source, getattr(torch, dtype), device, in_fp8 and not source.spec().fp8)
+        return DummyWeights(getattr(torch, dtype), device, like=spec)
+    return Checkpoint(source, getattr(torch, dtype), device, UNQUANTIZED if spec is stored else spec.quantization)

@@ -48,7 +48,9 @@ class ModelConfig:
         (), "The model's names in the API. Replies and metrics have the first. Default: MODEL as given."
     )
     dtype: DType = flag("auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU.")
-    quantization: Literal["fp8"] | None = flag(None, "Convert a 16-bit checkpoint to block-scaled FP8 while loading.")
+    quantization: Literal["fp8", "mxfp4", "int4"] | None = flag(
+        None, "Convert 16-bit weights while loading: all layers to FP8, or the experts to 4 bits."
+    )
     frame_dtype: Literal["auto", "fp8"] = flag("auto", "fp8 halves the frames to the FFN. Replies keep --dtype.")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes up weights, for timing.")
     max_model_len: int | None = flag(None, "Longest context. Default: the model's, or what the KV pool holds.", min=2)

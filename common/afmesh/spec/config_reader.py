@@ -22,7 +22,8 @@ _IGNORED_SUFFIXES = ("_token_id", "_version", "_dropout", "_pdrop")
 
 
 class ConfigReader:
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", file: str = "config.json") -> None:
+        self._file = file
         self._values = values
         self._prefix = prefix
         self._read: set[str] = set()
@@ -47,13 +48,13 @@ class ConfigReader:
             value = float(value)
         if type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf):
             wanted = {int: "a positive integer", float: "a positive number", bool: "true or false", str: "a string"}
-            raise StartupError(f"config.json: {name} must be {wanted[kind]}, not {value!r}")
+            raise StartupError(f"{self._file}: {name} must be {wanted[kind]}, not {value!r}")
         checked: T = value
         return checked
 
     def _required(self, names: str, zero: T) -> T:
         if not (value := self.get(names, zero)):
-            raise StartupError(f"config.json lacks {self._prefix}{names.split()[0]}")
+            raise StartupError(f"{self._file} lacks {self._prefix}{names.split()[0]}")
         return value
 
     def size(self, names: str) -> int:
@@ -68,15 +69,34 @@ class ConfigReader:
         if isinstance(value, str) and all(item.strip().isdecimal() for item in value.split(",")):
             value = [int(item) for item in value.split(",")]
         if value is not None and not (isinstance(value, list) and all(type(item) is int for item in value)):
-            raise StartupError(f"config.json: {name} must be a list of integers, not {value!r}")
+            raise StartupError(f"{self._file}: {name} must be a list of integers, not {value!r}")
         return value or []
+
+    def words(self, names: str) -> list[str]:
+        """A list of strings, or of such lists."""
+        name, value = self._take(names)
+        nested = value if isinstance(value, list) else [] if value is None else [None]
+        words = [word for item in nested for word in (item if isinstance(item, list) else [item])]
+        if not all(isinstance(word, str) for word in words):
+            raise StartupError(f"{self._file}: {name} must be a list of strings, not {value!r}")
+        return words
+
+    def one_of(self, name: str, *supported: T) -> T:
+        self.only(name, *supported)
+        return self._required(name, type(supported[0])())
+
+    def equals(self, names: str, value: object) -> bool:
+        return bool(self._take(names)[1] == value)
+
+    def error(self, name: str, problem: str) -> StartupError:
+        return StartupError(f"{self._file}: {self._prefix}{name} {problem}")
 
     def kinds(self, names: str, layers: int, *supported: str) -> list[str]:
         """A word for each layer, or nothing. A model may be cut to its first layers."""
         self.only(names, *supported)
         name, value = self._take(names)
         if value is not None and not (isinstance(value, list) and len(value) >= layers):
-            raise StartupError(f"config.json: {name} must be a list with an entry for each of the {layers} layers")
+            raise StartupError(f"{self._file}: {name} must be a list with an entry for each of the {layers} layers")
         return (value or [])[:layers]
 
     def optional(self, names: str, default: int) -> int:
@@ -94,25 +114,35 @@ class ConfigReader:
         name, value = self._take(names)
         if value is not None and any(item not in supported for item in (value if isinstance(value, list) else [value])):
             raise StartupError(
-                f"config.json: {name} = {value!r} is not supported, only {' or '.join(map(repr, supported))}"
+                f"{self._file}: {name} = {value!r} is not supported, only {' or '.join(map(repr, supported))}"
             )
 
     def absent(self, names: str) -> None:
         """Refuses each of these features, unless it is switched off or the family has dealt with it."""
         for name in names.split():
             if name not in self._read and (value := self._take(name)[1]):
-                raise StartupError(f"config.json: {self._prefix}{name} = {value!r} is not supported")
+                raise StartupError(f"{self._file}: {self._prefix}{name} = {value!r} is not supported")
 
     def skip(self, names: str) -> None:
         """Accepts keys that have no effect, given what else was read."""
         self._take(names)
 
+    def skip_the_rest(self) -> None:
+        self._read.update(self._values)
+        self._sections.clear()
+
     def section(self, names: str, default: Mapping[str, Any] | None = None) -> "ConfigReader":
         """Asking again gives the same reader."""
-        name, value = self._take(names)
+        return self._sections.setdefault(*self._child(*self._take(names), default))
+
+    def entry(self, key: str) -> "ConfigReader":
+        """A section of an object whose keys are data, and may have spaces."""
+        return self._child(self._prefix + key, self._values[key])[1]
+
+    def _child(self, name: str, value: object, default: Mapping[str, Any] | None = None) -> tuple[str, "ConfigReader"]:
         if value is not None and not isinstance(value, dict):
-            raise StartupError(f"config.json: {name} must be an object, not {value!r}")
-        return self._sections.setdefault(name, ConfigReader(value or default or {}, f"{name}."))
+            raise StartupError(f"{self._file}: {name} must be an object, not {value!r}")
+        return name, ConfigReader(value or default or {}, f"{name}.", self._file)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)

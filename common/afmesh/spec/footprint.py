@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from afmesh.runtime.config import EngineConfig
 from afmesh.spec.mixers import Latent
-from afmesh.spec.model import DTYPE_BYTES, ModelSpec
+from afmesh.spec.model import DTYPE_BYTES, LayerFormats, ModelSpec, value_bytes
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Shard
 from afmesh.spec.sizes import INDEX_BYTES, MAX_ROWS
@@ -62,7 +62,17 @@ def working_bytes(spec: ModelSpec, dtype: str, tokens: int, sequences: int, colo
 
 
 def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
-    sparse = sum(layer in shard.layers for layer in spec.sparse_layers)
-    width = sparse * len(shard.served_ids(True)) * len(shard.columns(spec.expert_width))
-    width += (len(shard.layers) - sparse) * len(shard.columns(spec.dense_width))
-    return 3 * spec.hidden_size * width * DTYPE_BYTES["fp8" if spec.fp8 else dtype]
+    return sum(
+        len(layers.intersection(shard.layers)) * _layer_bytes(spec, shard, dtype, *kind)
+        for kind, layers in spec.ffn_kinds.items()
+    )
+
+
+def _layer_bytes(spec: ModelSpec, shard: Shard, dtype: str, sparse: bool, formats: LayerFormats) -> int:
+    mlps = (
+        [(len(shard.experts), formats.experts), (shard.shared_pieces, formats.shared)]
+        if sparse
+        else [(1, formats.dense)]
+    )
+    values = 3 * spec.hidden_size * len(shard.columns(spec.expert_width if sparse else spec.dense_width))
+    return int(values * sum(count * value_bytes(own, dtype) for count, own in mlps))

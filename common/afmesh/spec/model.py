@@ -1,11 +1,12 @@
 """A model's shape, in the terms that the shared blocks use. Reading it needs no torch."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from afmesh.runtime.errors import StartupError
+from afmesh.spec.formats import UNQUANTIZED, Format, Quantization
 from afmesh.spec.mixers import Attention, Latent, Mixer
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
@@ -59,6 +60,19 @@ class Gating:
     float32: bool = False  # whether the logits must not be rounded to the model's dtype
 
 
+class LayerFormats(NamedTuple):
+    """Of a layer's blocks, each by its output's matrix. None is the model's dtype."""
+
+    mixer: Format | None
+    dense: Format | None
+    experts: Format | None
+    shared: Format | None
+
+
+def value_bytes(own: Format | None, dtype: str) -> float:
+    return own.value_bytes if own else DTYPE_BYTES[dtype]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     architecture: str = ""
@@ -67,7 +81,7 @@ class ModelSpec:
     mixers: tuple[Mixer, ...]  # one for each layer
     max_positions: int
     checkpoint_dtype: str
-    fp8: bool = False  # whether the layers' matrices are block-scaled FP8
+    quantization: Quantization = UNQUANTIZED
     norm_eps: float
     norm_offset: float = 0.0  # is added to the stored weights of the layers' and the heads' norms
     sandwich: bool = False  # whether the mixer's and the FFN's outputs are normed too, and a layer's result is scaled
@@ -163,11 +177,52 @@ class ModelSpec:
         """At most, in one layer."""
         return 6 * tokens * self.hidden_size * max(self.dense_width, self.choices * self.expert_width)
 
+    @cached_property
+    def formats(self) -> tuple[LayerFormats, ...]:
+        """For each layer."""
+        names, formats = self.names, []
+        expert = names.expert.format(expert=0, projection=names.projections[-1])
+        dense, shared = (pattern.format(projection="down_proj") for pattern in (names.dense, names.shared))
+        for layer, mixer in enumerate(self.mixers):
+            output = f"{mixer.block}.{'o_proj' if isinstance(mixer, Attention) else 'out_proj'}"
+            matrices = (f"{names.root}{names.layers}{layer}.{name}" for name in (output, dense, expert, shared))
+            formats.append(LayerFormats(*map(self.quantization.format_of, matrices)))
+        return tuple(formats)
+
+    @cached_property
+    def usual_formats(self) -> LayerFormats:
+        return Counter(self.formats).most_common(1)[0][0]
+
+    @cached_property
+    def ffn_kinds(self) -> dict[tuple[bool, LayerFormats], set[int]]:
+        """The layers, by whether they have experts and by their formats."""
+        kinds: dict[tuple[bool, LayerFormats], set[int]] = {}
+        for layer, formats in enumerate(self.formats):
+            kinds.setdefault((self.is_sparse(layer), formats), set()).add(layer)
+        return kinds
+
+    def as_held(self, fp8: bool, packed: bool = True) -> "ModelSpec":
+        """As a worker holds it that has, or lacks, these kinds of kernel."""
+        held = self.quantization.as_held(fp8, packed)
+        return self if held == self.quantization else replace(self, quantization=held)
+
+    @cached_property
+    def _quantized_projections(self) -> Counter[Format]:
+        """Their parameters, by format. Latent attention's expansion is always widened."""
+        counts = Counter[Format]()
+        for (mixer, formats), layers in Counter(zip(self.mixers, self.formats, strict=True)).items():
+            wide = mixer.rank * mixer.heads * (mixer.nope_dim + mixer.value_dim) if isinstance(mixer, Latent) else 0
+            if formats.mixer:
+                counts[formats.mixer] += layers * (mixer.parameters(self.hidden_size) - wide)
+            if formats.dense:
+                counts[formats.dense] += layers * 3 * self.hidden_size * self.side_width
+        return counts
+
     def attention_bytes(self, dtype: str) -> int:
-        latent = self.attention  # its expansion is never kept in FP8
-        wide = latent.rank * latent.heads * (latent.nope_dim + latent.value_dim) if isinstance(latent, Latent) else 0
-        in_fp8 = self.fp8 * self.layers * (self.projection_parameters - wide)
-        return in_fp8 + (self.attention_parameters - in_fp8) * DTYPE_BYTES[dtype]
+        saved = sum(
+            count * (DTYPE_BYTES[dtype] - own.value_bytes) for own, count in self._quantized_projections.items()
+        )
+        return self.attention_parameters * DTYPE_BYTES[dtype] - int(saved)
 
     def dtype_on(self, gpu: bool) -> str:
         """What `--dtype auto` means."""

@@ -1,12 +1,15 @@
 """Cuts a model's FFN into shards."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.sizes import FP8_BLOCK
+from afmesh.spec.sizes import FP8_BLOCK, GROUPS
 from afmesh.v1.registry_pb2 import MeshConfig
+
+_FINEST = GROUPS[-1]
 
 
 def share(total: int, parts: int, index: int) -> range:
@@ -14,9 +17,9 @@ def share(total: int, parts: int, index: int) -> range:
     return range(total * index // parts, total * (index + 1) // parts)
 
 
-def _block(width: int, tp: int) -> int:
-    """Slices fall on FP8 block edges; only a width with too few blocks is cut finer."""
-    return FP8_BLOCK if width >= FP8_BLOCK * tp else 16
+def _block(width: int, tp: int, group: int) -> int:
+    """Slices fall on the edges of FP8's blocks and of a format's groups; only a width with too few is cut finer."""
+    return next((block for block in (math.lcm(FP8_BLOCK, group), group) if width >= block * tp), _FINEST)
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,11 @@ class Shard:
     tp_rank: int
     tp: int
     shared_pieces: int
+    group: int = _FINEST  # the columns that share a scale
 
     def columns(self, width: int) -> range:
         """This shard's slice of an intermediate dimension."""
-        block = _block(width, self.tp)
+        block = _block(width, self.tp, self.group)
         blocks = share(-(-width // block), self.tp, self.tp_rank)
         return range(blocks.start * block, min(blocks.stop * block, width))
 
@@ -72,9 +76,10 @@ class Layout:
         limits = layout_limits(spec)
         if any(size > limit for size, limit in zip((ep, tp, pp), limits, strict=True)):
             raise StartupError(_refusal(spec, (ep, tp, pp), limits))
-        pieces = spec.shared_pieces
+        group = math.lcm(_FINEST, *(own.group for own in spec.quantization.formats if own.group))
+        alike = tp, spec.shared_pieces, group
         shards = (
-            Shard(index, share(spec.layers, pp, stage), share(spec.experts, ep, ep_rank), ep_rank, tp_rank, tp, pieces)
+            Shard(index, share(spec.layers, pp, stage), share(spec.experts, ep, ep_rank), ep_rank, tp_rank, *alike)
             for index, (stage, ep_rank, tp_rank) in enumerate(product(range(pp), range(ep), range(tp)))
         )
         return cls(ep, tp, pp, tuple(shards))
@@ -97,7 +102,7 @@ class Layout:
 def layout_limits(spec: ModelSpec) -> tuple[int, int, int]:
     """The most ways to divide the FFN: ep, tp and pp."""
     narrowest = min(spec.ffn_width(layer) for layer in range(spec.layers))
-    return max(spec.experts, 1), -(-narrowest // 16), spec.layers
+    return max(spec.experts, 1), -(-narrowest // _FINEST), spec.layers
 
 
 def _refusal(spec: ModelSpec, asked: tuple[int, int, int], limits: tuple[int, int, int]) -> str:

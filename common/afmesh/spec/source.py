@@ -14,6 +14,7 @@ from afmesh.runtime.errors import StartupError
 from afmesh.spec.families import read_spec
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.overrides import overridden, with_one_rope
+from afmesh.spec.quantization import MODELOPT_FILE
 from afmesh.v1.registry_pb2 import MeshConfig
 
 log = logging.getLogger(__name__)
@@ -116,7 +117,16 @@ class ModelSource:
 
     def spec(self) -> ModelSpec:
         self.require("config.json")
-        return read_spec(self.config())
+        config = self.config()
+        return read_spec(config, {} if config.get("quantization_config") else self._modelopt())
+
+    def _modelopt(self) -> dict[str, Any]:
+        """Few models have this file, so one whose weights are in the cache without it does not ask the hub."""
+        if not os.path.isdir(self.name) and self._cached(MODELOPT_FILE) is None:
+            listed = any(isinstance(self._cached(filename), str) for filename in (_INDEX, _SINGLE_FILE))
+            if listed and not self.needs_download():
+                return {}
+        return self.read_json(MODELOPT_FILE)
 
     def weight_map(self) -> dict[str, str]:
         """The file of each tensor; empty when one file holds them all."""

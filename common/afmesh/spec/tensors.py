@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from afmesh.runtime.errors import StartupError
+from afmesh.spec.formats import MXFP4, squeezed
 from afmesh.spec.mixers import Shape
 from afmesh.spec.model import FUSED, ModelSpec, TensorNames
 
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROOTS = "model.", "model.language_model."  # where transformers holds a language model, alone or beside a vision tower
+# What quantized checkpoints store for activations and the KV cache, or to repeat what their configs say.
+_NEEDLESS = "input_scale", "input_global_scale", ".k_scale", ".v_scale", "weight_shape", ".g_idx", ".qzeros"
 _SHOWN = 6  # kinds of tensor, in a message
 
 
@@ -49,7 +52,7 @@ def tables_in(spec: ModelSpec, stored: Collection[str]) -> list[str]:
 
 
 def expected_tensors(spec: ModelSpec, stored: Collection[str]) -> dict[str, Shape]:
-    """Without scales."""
+    """As an unquantized checkpoint has them."""
     names = names_in(spec, stored)
     shapes: dict[str, Shape] = dict.fromkeys(tables_in(spec, stored), (spec.vocab_size, spec.hidden_size))
     shapes["model.norm.weight"] = (spec.hidden_size,)
@@ -101,16 +104,31 @@ def _experts(spec: ModelSpec, names: TensorNames) -> Iterator[tuple[str, Shape]]
 
 def check_tensors(spec: ModelSpec, stored: Mapping[str, Shape | None]) -> None:
     """Refuses a checkpoint that lacks what its config implies, and says what it has besides. None is any shape."""
-    expected = expected_tensors(spec, stored)
+    expected = dict(_as_stored(spec, stored))
     if missing := expected.keys() - stored.keys():
         raise StartupError(f"the checkpoint lacks {len(missing)} tensors that config.json implies: {_kinds(missing)}")
-    for name, shape in expected.items():
-        if stored[name] not in (None, shape):
-            raise StartupError(f"{name} has shape {stored[name]}, but config.json implies {shape}")
-    if unused := [name for name in stored if name.removesuffix("_scale_inv") not in expected]:
+    for name, (shape, exactly) in expected.items():
+        if (found := stored[name]) not in (None, shape) and (exactly or squeezed(found or ()) != squeezed(shape)):
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+    if unused := [name for name in stored if name not in expected and not name.endswith(_NEEDLESS)]:
         log.warning(
             "%d stored tensors are no part of this language model, and are not loaded: %s", len(unused), _kinds(unused)
         )
+
+
+def _as_stored(spec: ModelSpec, stored: Collection[str]) -> Iterator[tuple[str, tuple[Shape, bool]]]:
+    """Each tensor's shape, and whether sizes of one count."""
+    names = names_in(spec, stored)
+    tables = [stored_name(names, name) for name in (EMBEDDINGS, HEAD)]
+    for name, shape in expected_tensors(spec, stored).items():
+        if (own := spec.quantization.stored_format(name, stored)) is None:
+            yield name, (shape, True)
+            continue
+        if name in tables or (names.transposed and len(shape) == 3 and own != MXFP4):
+            raise StartupError(f"{name} is stored in {own.name}, which is not supported for this tensor")
+        if names.transposed and len(shape) == 3:
+            shape = shape[0], shape[2], shape[1]
+        yield from ((piece.named(name), (piece.shape(shape), False)) for piece in own.pieces())
 
 
 def _kinds(tensors: Collection[str]) -> str:

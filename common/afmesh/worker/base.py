@@ -5,7 +5,6 @@ import logging
 import socket
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -19,6 +18,7 @@ from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import sample_checkpoint
 from afmesh.spec.footprint import Footprint
+from afmesh.spec.quantization import converted
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout
 from afmesh.transport import cuda, devices
@@ -30,6 +30,12 @@ log = logging.getLogger(__name__)
 
 _DOWNLOAD_POLL_SECONDS = 1.0
 _SIBLING_SECONDS = 30.0  # for workers that the layout promises to show up, before a GPU's memory is divided
+_MULTIPLIED: dict[str | None, str] = {"fp8": "run on FP8 tensor cores", "packed": "are widened inside the kernel"}
+_LACKING = {
+    "fp8": "this device has no FP8 tensor cores",
+    "packed": "the CPU's 4-bit kernel needs a C compiler, and float32 or bfloat16",
+    None: "no kernel reads this format as it is",
+}
 
 
 class Worker:
@@ -41,8 +47,8 @@ class Worker:
     def __init__(self, mesh: Membership, config: WorkerConfig) -> None:
         self.mesh = mesh
         self.config = config
-        self.spec = mesh.spec
-        self.layout = Layout.of_mesh(mesh.spec, mesh.config)
+        self.spec = converted(mesh.spec, mesh.config.quantization)
+        self.layout = Layout.of_mesh(self.spec, mesh.config)
         self.thread = EngineThread()
         self.watchdog = Watchdog()
         self._watching: list[asyncio.Task[None]] = []
@@ -124,13 +130,14 @@ class Worker:
         config = self.mesh.config
         if self.row.fp8:
             require_fp8(self.device, "--frame-dtype fp8")
-        in_fp8 = self.spec.fp8 or config.quantization == "fp8"
-        self.weights = open_weights(self.mesh.source, config.load_format, self.dtype, self.device, in_fp8)
-        self.spec = replace(self.spec, fp8=in_fp8 and self.kernels.keeps_fp8)  # as this worker holds it
-        if self.spec.fp8:
-            log.info("matrices stay in FP8, and run on FP8 tensor cores")
-        elif in_fp8:
-            log.warning("this device has no FP8 tensor cores, so FP8 matrices are widened to %s in memory", self.dtype)
+        self.weights = open_weights(self.mesh.source, config.load_format, self.dtype, self.device, config.quantization)
+        formats = converted(self.mesh.spec, config.quantization).quantization.formats
+        self.spec = self.spec.as_held(self.kernels.keeps_fp8, self.kernels.keeps_packed)
+        for name, kernel in dict.fromkeys((own.name.upper(), own.kernel) for own in formats):
+            if all(own.kernel != kernel for own in self.spec.quantization.formats):
+                log.warning("%s, so %s matrices are widened to %s in memory", _LACKING[kernel], name, self.dtype)
+            else:
+                log.info("matrices stay in %s, and %s", name, _MULTIPLIED[kernel])
 
     @property
     def on_gpu(self) -> bool:

@@ -37,7 +37,9 @@ class PlanConfig:
     plot: Path | None = flag(None, "Draw throughput against latency into this .png, .svg or .pdf file.")
 
     dtype: DType = flag("auto", "As for afmesh serve.")
-    quantization: Literal["fp8"] | None = flag(None, "Plan for FP8 weights, though the checkpoint has 16 bits.")
+    quantization: Literal["fp8", "mxfp4", "int4"] | None = flag(
+        None, "Plan for FP8 weights or 4-bit experts, though the checkpoint has 16 bits."
+    )
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "fp8 halves the KV cache.")
     frame_dtype: Literal["auto", "fp8"] = flag("auto", "fp8 halves the frames to the FFN.")
     transport: Literal["auto", "ucx"] = flag("auto", "ucx plans without the same-host shortcut.")

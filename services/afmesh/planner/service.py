@@ -22,7 +22,7 @@ def make_plan(model: str, config: PlanConfig) -> Plan:
 
 def build_predictors(model: str, config: PlanConfig) -> tuple[Predictor, Predictor | None]:
     """The predictor that was asked for and, if that assumes tuned software, one for afmesh as it was measured."""
-    spec = ModelSource(model).spec()
+    spec = ModelSource.pin(model).spec()
     custom_gpus = read_hardware(config.hardware) if config.hardware else {}
     calibration = _calibration(spec, config, custom_gpus)
     work = Workload.of(spec, config, calibration is None or calibration.on_gpu)

@@ -1,12 +1,13 @@
 """What decoding asks of the hardware: a model, its number formats, and the length of its sequences."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from afmesh.planner.config import PlanConfig, PlanError
 from afmesh.spec.mixers import GroupedQuery
-from afmesh.spec.model import DTYPE_BYTES, ModelSpec
+from afmesh.spec.model import ModelSpec
 from afmesh.spec.pools import CacheBytes
+from afmesh.spec.quantization import converted
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.sizes import PAGE
 
@@ -30,7 +31,7 @@ class Workload:
             raise PlanError(f"a plan covers models of up to {_MAX_LAYERS} layers and {_MAX_EXPERTS} experts")
         dtype = spec.dtype_on(on_gpu) if config.dtype == "auto" else config.dtype
         kv_dtype = dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        spec = replace(spec, fp8=spec.fp8 or config.quantization == "fp8")
+        spec = converted(spec, config.quantization)
         return cls(spec, config.context, dtype, kv_dtype, config.frame_dtype == "fp8")
 
     @cached_property
@@ -43,13 +44,13 @@ class Workload:
         sparse = len(self.spec.sparse_layers)
         return [kind for kind in ((True, sparse), (False, self.spec.layers - sparse)) if kind[1]]
 
-    def as_held(self, has_fp8: bool) -> ModelSpec:
-        """The model as a worker holds it. A device without FP8 tensor cores widens the matrices."""
-        return self.spec if has_fp8 or not self.spec.fp8 else replace(self.spec, fp8=False)
+    @cached_property
+    def _held(self) -> list[ModelSpec]:
+        return [self.spec.as_held(has_fp8) for has_fp8 in (False, True)]
 
-    def weight_bytes(self, has_fp8: bool) -> int:
-        """Of one value in a matrix."""
-        return DTYPE_BYTES["fp8" if self.as_held(has_fp8).fp8 else self.dtype]
+    def as_held(self, has_fp8: bool) -> ModelSpec:
+        """The model as a worker holds it. A device without FP8 tensor cores widens FP8 matrices."""
+        return self._held[has_fp8]
 
     @cached_property
     def cache(self) -> CacheBytes:

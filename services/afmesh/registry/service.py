@@ -18,6 +18,7 @@ from afmesh.runtime.lifecycle import Changes, first_of
 from afmesh.spec.families import unused_keys
 from afmesh.spec.fingerprint import sample_checkpoint
 from afmesh.spec.headers import stored_shapes
+from afmesh.spec.quantization import converted
 from afmesh.spec.source import ModelSource
 from afmesh.spec.tensors import check_tensors
 from afmesh.spec.vocabulary import pin_tokenizer
@@ -99,7 +100,7 @@ async def run(
     server, port = rpc.mesh_server(host, port, "the registry", access, rpc.REGISTRY_PING_MS)
     source = await asyncio.to_thread(ModelSource.of_flags, name, model)
     spec = await asyncio.to_thread(source.spec)
-    spec.check_length(model.max_model_len)
+    converted(spec, model.quantization).check_length(model.max_model_len)
     tokenizer = await asyncio.to_thread(pin_tokenizer, source, model.tokenizer, model.tokenizer_revision)
     if unused := unused_keys(source.config()):
         log.warning("config.json has keys that this architecture does not use: %s", ", ".join(map(repr, unused)))

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afmesh.kernels import fp8
 from afmesh.kernels.reference import attention, delta
 from afmesh.kernels.types import (
     NO_TOKEN,
@@ -21,12 +20,14 @@ from afmesh.kernels.types import (
     Prepared,
     Routed,
     Sampling,
+    widened,
 )
 from afmesh.spec.model import SWIGLU, Activation
 
 
 class Kernels:
     keeps_fp8 = False  # whether matrices may be given in FP8
+    keeps_packed = False  # whether they may be given in 4 bits
     keeps_bfloat16 = False  # whether they may be given in bfloat16, though the model computes in float32
 
     rotate_and_store = staticmethod(attention.rotate_and_store)
@@ -46,11 +47,11 @@ class Kernels:
         return [cast(Tensor, self.prepare(matrix)) for matrix in matrices]
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, fp8.plain(cast(Matrix, weight), x.dtype), bias)
+        return F.linear(x, widened(cast(Matrix, weight), x.dtype), bias)
 
     def linear_in_float32(self, x: Tensor, weight: Prepared) -> Tensor:
         """For a matrix that was not prepared."""
-        return F.linear(x.float(), fp8.plain(cast(Matrix, weight), torch.float32).float())
+        return F.linear(x.float(), widened(cast(Matrix, weight), torch.float32).float())
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> None:
         """Writes each row's RMS norm to `out`, or else in its place."""

@@ -24,7 +24,7 @@ from afmesh.spec.families import (
 )
 from afmesh.spec.mixers import GroupedQuery
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.sizes import FP8_BLOCK
+from afmesh.spec.quantization import read_quantization
 
 FAMILIES: dict[str, Callable[[ConfigReader], ModelSpec]] = {
     "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
@@ -59,17 +59,17 @@ FAMILIES: dict[str, Callable[[ConfigReader], ModelSpec]] = {
 }
 
 
-def read_spec(values: Mapping[str, Any]) -> ModelSpec:
-    """The spec of a parsed config.json, or a StartupError that names what is not supported."""
-    return _read(values)[0]
+def read_spec(values: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> ModelSpec:
+    """The spec of a parsed config.json and hf_quant_config.json, or a StartupError that names what is not supported."""
+    return _read(values, modelopt or {})[0]
 
 
 def unused_keys(values: Mapping[str, Any]) -> list[str]:
     """Those that have no effect on transformers' model either. A family reads or refuses all others."""
-    return _read(values)[1].unread()
+    return _read(values, {})[1].unread()
 
 
-def _read(values: Mapping[str, Any]) -> tuple[ModelSpec, ConfigReader]:
+def _read(values: Mapping[str, Any], modelopt: Mapping[str, Any]) -> tuple[ModelSpec, ConfigReader]:
     listed = values.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else None
     if architecture not in FAMILIES:
@@ -79,7 +79,8 @@ def _read(values: Mapping[str, Any]) -> tuple[ModelSpec, ConfigReader]:
     spec = FAMILIES[architecture](config)
     text = config.section("text_config") if config.has("text_config") and "Conditional" in architecture else config
     _refuse_the_rest(text)
-    spec = replace(spec, architecture=architecture, fp8=_is_fp8(config) | _is_fp8(text))
+    inner, outer = read_quantization(text, {}), read_quantization(config, modelopt)
+    spec = replace(spec, architecture=architecture, quantization=outer if outer.rules else inner)
     _check(spec)
     return spec, config
 
@@ -90,18 +91,6 @@ def _refuse_the_rest(config: ConfigReader) -> None:
         config.only("layer_types", blocks.FULL)
     config.only("is_causal", True)
     config.absent("sliding_window attention_chunk_size per_layer_config kv_sharing_modes pruned_heads")
-
-
-def _is_fp8(config: ConfigReader) -> bool:
-    if (quantization := config.section("quantization_config")).empty:
-        return False
-    quantization.only("quant_method", "fp8")
-    quantization.only("fmt", "e4m3", "float8_e4m3fn")
-    quantization.only("activation_scheme", "dynamic")
-    quantization.skip("modules_to_not_convert ignored_layers scale_fmt")  # each tensor says how it is stored
-    if quantization.indices("weight_block_size") != [FP8_BLOCK, FP8_BLOCK]:
-        raise StartupError(f"config.json: quantization_config.weight_block_size must be [{FP8_BLOCK}, {FP8_BLOCK}]")
-    return True
 
 
 def _check(spec: ModelSpec) -> None:

@@ -153,7 +153,7 @@ FOREIGN = {
     **_refused("use --max-num-batched-tokens", "max-num-scheduled-tokens="),
     **_refused("use --max-num-seqs", "max-num-active-seqs="),
     **_refused("use --max-concurrent-requests", "max-num-queued-reqs= max-num-queued-tokens="),
-    **_refused("use --quantization fp8, or an FP8 checkpoint", "quantization-config="),
+    **_refused("use --quantization, or a quantized checkpoint", "quantization-config="),
     **_refused("--kv-cache-dtype holds for all layers, so leave out one of the two", "kv-cache-dtype-skip-layers=+"),
     **_refused("use --kv-cache-memory-bytes", "num-gpu-blocks-override= kv-offloading-size="),
     **_refused("--ffn-device cpu keeps the experts in the host's memory", "cpu-offload-gb= offload-group-size=", "0"),

@@ -47,7 +47,7 @@ def _question(predictor: Predictor) -> list[str]:
         basis = f"a calibration whose hop was by {cluster.calibrated}{other}"
     return [
         f"{predictor.gpus} x {kinds}, context {work.context:,}, at most {predictor.config.tpot_ms:g} ms a token; "
-        f"weights in {'fp8' if work.spec.fp8 else work.dtype}, KV cache in {work.kv_dtype}",
+        f"weights in {work.spec.quantization.name or work.dtype}, KV cache in {work.kv_dtype}",
         f"Predictions for decode alone, from {basis}.",
     ]
 

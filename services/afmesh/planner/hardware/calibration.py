@@ -90,5 +90,5 @@ def subject_of(work: Workload) -> str:
     if not work.uniform:
         sizes += work.context, work.cached_bytes
     shape = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
-    formats = f"{work.dtype}, weights {'fp8' if spec.fp8 else spec.checkpoint_dtype}, KV cache {work.kv_dtype}"
+    formats = f"{work.dtype}, weights {spec.quantization.name or spec.checkpoint_dtype}, KV cache {work.kv_dtype}"
     return f"{spec.architecture} {shape} in {formats}, frames {'fp8' if work.fp8_frames else work.dtype}"

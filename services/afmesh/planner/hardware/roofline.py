@@ -7,8 +7,9 @@ from afmesh.planner.hardware.gpus import Gpu
 from afmesh.planner.hardware.software import Software
 from afmesh.planner.hardware.timings import Curve, KernelTimes
 from afmesh.planner.workload import Workload
+from afmesh.spec.formats import Format
 from afmesh.spec.mixers import Latent
-from afmesh.spec.model import DTYPE_BYTES
+from afmesh.spec.model import DTYPE_BYTES, value_bytes
 
 # Measured with afmesh's kernels on an H100.
 _BANDWIDTH_SHARE = 0.91
@@ -16,20 +17,26 @@ _ACTIVATION_PASSES = 20  # over a token's hidden state, in a layer's small kerne
 _LAYER_GAPS = 30e-6
 _BATCH_GAPS = 8e-6
 
+_PACKED_COST = 1.15  # assumed, not measured: what widening 4-bit values adds to reading them and to arithmetic
+
 _SIZES = tuple(2 ** (half / 2) for half in range(56))
 
 
 def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
     spec, bandwidth = work.spec, gpu.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE
     peaks = {1: (gpu.fp8_tflops or 0) * 1e12, 2: gpu.tflops * 1e12}
-    weight_bytes, value_bytes = work.weight_bytes(bool(gpu.fp8_tflops)), DTYPE_BYTES[work.dtype]
+    formats = work.as_held(bool(gpu.fp8_tflops)).usual_formats
 
     def curve(seconds: Callable[[float], float]) -> Curve:
         return Curve(_SIZES, tuple(map(seconds, _SIZES)))
 
-    def matmul(parameters: int, size: int, shares: dict[int, float], row_bytes: int = 0) -> Curve:
+    def matmul(parameters: int, own: Format | None, shares: dict[int, float], row_bytes: int = 0) -> Curve:
         """Reading and arithmetic overlap, but not fully: where they take equally long, both take 1.4 times that."""
-        read, row = parameters * size / bandwidth, 2 * parameters / (peaks[size] * shares[size])
+        kernel = own and own.kernel
+        size = 1 if kernel == "fp8" else 2  # of what the tensor cores are given
+        read, row = parameters * value_bytes(own, work.dtype) / bandwidth, 2 * parameters / (peaks[size] * shares[size])
+        if kernel == "packed":
+            read, row = read * _PACKED_COST, row * _PACKED_COST
         return curve(lambda rows: math.hypot(read, rows * row) + rows * row_bytes / bandwidth)
 
     hidden = spec.hidden_size
@@ -37,12 +44,15 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
     cached = math.hypot(work.cached_bytes / bandwidth, work.cached_flops / (peaks[2] * attention))
     return KernelTimes(
         layer=matmul(
-            spec.projection_parameters, weight_bytes, software.linear, _ACTIVATION_PASSES * hidden * value_bytes
+            spec.projection_parameters,
+            formats.mixer,
+            software.linear,
+            _ACTIVATION_PASSES * hidden * DTYPE_BYTES[work.dtype],
         ),
         cache=curve(lambda tokens: tokens * cached),
-        head=matmul(spec.vocab_size * hidden, value_bytes, software.linear),
-        expert=matmul(3 * hidden * spec.expert_width, weight_bytes, software.experts),
-        dense=matmul(3 * hidden * spec.dense_width, weight_bytes, software.linear),
+        head=matmul(spec.vocab_size * hidden, None, software.linear),
+        expert=matmul(3 * hidden * spec.expert_width, formats.experts, software.experts),
+        dense=matmul(3 * hidden * spec.dense_width, formats.dense, software.linear),
         layer_gaps=_LAYER_GAPS,
         batch_gaps=_BATCH_GAPS,
     )

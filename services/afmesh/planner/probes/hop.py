@@ -24,6 +24,7 @@ from afmesh.planner.hardware.timings import Hop
 from afmesh.planner.probes.kernels import seconds
 from afmesh.planner.workload import Workload
 from afmesh.runtime.lifecycle import first_of
+from afmesh.spec.formats import UNQUANTIZED
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.shards import Layout
 from afmesh.transport import cuda
@@ -46,7 +47,13 @@ _IN_USE: list[object] = []  # loops run until the process ends, so their links' 
 
 
 def _dense(work: Workload, width: int) -> ModelSpec:
-    return replace(work.spec, mixers=(work.spec.attention,) * _LAYERS, sparse_layers=(), dense_width=width, fp8=False)
+    return replace(
+        work.spec,
+        mixers=(work.spec.attention,) * _LAYERS,
+        sparse_layers=(),
+        dense_width=width,
+        quantization=UNQUANTIZED,
+    )
 
 
 def _tiny_ffn(work: Workload, device: torch.device, kernels: Kernels) -> FfnShard:

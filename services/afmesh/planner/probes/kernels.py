@@ -23,7 +23,7 @@ from afmesh.planner.deployment.batch_times import LayerSlice
 from afmesh.planner.hardware.timings import Curve, KernelTimes, experts_touched
 from afmesh.planner.workload import Workload
 from afmesh.spec.footprint import shard_bytes
-from afmesh.spec.model import DTYPE_BYTES, ModelSpec
+from afmesh.spec.model import DTYPE_BYTES, ModelSpec, value_bytes
 from afmesh.spec.pools import CacheBytes, Pools, pages_for
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Layout, Shard
@@ -90,9 +90,9 @@ class KernelProbe:
         self._device = device
         self._kernels = kernels
         weights = _Bfloat16Values if work.spec.checkpoint_dtype == "bfloat16" else DummyWeights
-        self._weights = weights(getattr(torch, work.dtype), device, work.spec.fp8)
-        self._spec = work.as_held(kernels.keeps_fp8)
-        self._weight_bytes = work.weight_bytes(kernels.keeps_fp8)
+        self._weights = weights(getattr(torch, work.dtype), device, like=work.spec)
+        self._spec = work.spec.as_held(kernels.keeps_fp8, kernels.keeps_packed)
+        self._weight_bytes = value_bytes(self._spec.usual_formats.mixer, work.dtype)
         # For each part: far more than the device's caches hold, so that no pass finds its bytes in them.
         self._budget = min(torch.cuda.mem_get_info()[0] // 8, 6 << 30) if device.type == "cuda" else _CPU_BYTES
         # A step reads the whole model between two uses of a matrix, but a large cache could hold these few layers.
@@ -140,7 +140,9 @@ class KernelProbe:
         """A layer with next to no context, what the context adds, and the output head."""
         work, whole, device = self._work, self._spec, self._device
         vocab_size = min(whole.vocab_size, self._budget // (whole.hidden_size * DTYPE_BYTES[work.dtype]))
-        layer_bytes = max(whole.projection_parameters * self._weight_bytes, self._budget // 8 * (device.type == "cuda"))
+        layer_bytes = max(
+            int(whole.projection_parameters * self._weight_bytes), self._budget // 8 * (device.type == "cuda")
+        )
         spec = self._truncate(replace(whole, vocab_size=vocab_size), layer_bytes, bool(whole.sparse_layers))
         decoder = Decoder(spec, self._weights, self._kernels, Layout.of(spec))
         costs = CacheBytes.of(spec, work.kv_dtype)

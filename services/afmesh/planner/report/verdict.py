@@ -62,8 +62,11 @@ def notes(
     if work.context > work.spec.max_positions:
         lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such a context.")
     for device in (cluster.attention, cluster.ffn)[: 1 + cluster.mixed]:
-        if work.spec.fp8 and not device.has_fp8:
+        kernels = {own.kernel: own.name for own in work.spec.quantization.formats}
+        if "fp8" in kernels and not device.has_fp8:
             lines.append(f"{device.name} has no FP8 tensor cores, so it holds the weights in {work.dtype}.")
+        if None in kernels:
+            lines.append(f"No kernel reads this kind of {kernels[None]}, so {device.name} holds it in {work.dtype}.")
         if device.on_gpu and device.dollars_per_hour is None:
             lines.append(f"No price is known for {device.name}: give one in --hardware, and name that GPU with --gpu.")
     if started is None:

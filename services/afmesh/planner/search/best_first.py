@@ -123,7 +123,8 @@ class Search:
             whole = isinstance(shape, Colocated) and shape.gpus == 1
             remedies = {
                 "larger --ffn-* sizes" if predictor.config.ffn_sizes else "more --gpus": not whole,
-                "--quantization fp8": has_fp8 and not work.spec.fp8,
+                "--quantization fp8": has_fp8 and not work.spec.quantization.formats,
+                "--quantization int4": bool(work.spec.sparse_layers) and not work.spec.quantization.formats,
             }
         else:
             cache = memory.kv_bytes(sequences) / _GIB
