@@ -14,8 +14,9 @@ from afmesh.kernels.cpu import compiler, slabs
 from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
-from afmesh.kernels.types import PLAIN, ExpertForm, Gate, Rotary, Routed
+from afmesh.kernels.types import PLAIN, ExpertForm, Gate, Rotary, Routed, widened
 from afmesh.spec.model import Activation, Gating
+from support.packed import KINDS, random_packed
 from support.paging import paged_batch, poison_unwritten
 
 CPU = torch.device("cpu")
@@ -51,6 +52,22 @@ def test_linear(kernels, n, k, narrow):
         x = torch.randn(rows, k + 3)[:, :k]
         expected = x.double() @ weight.double().T + bias
         assert (kernels.linear(x, prepared, bias) - expected).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_4_bit_matrices(kernels, kind):
+    if not kernels.keeps_packed:
+        return
+    for n, k in ((1, 16), (70, 208), (64, 512)):
+        prepared = kernels.prepare(weight := random_packed(kind, n, k))
+        for rows in (*range(1, 10), 150):
+            x = torch.randn(rows, k)
+            assert (kernels.linear(x, prepared) - x.double() @ widened(weight, torch.float64).T).abs().max() < 1e-5
+    routed = Routed(torch.randn(9, 144), torch.rand(9, 5).topk(3).indices.int(), torch.rand(9, 3))
+    matrices = [[random_packed(kind, *shape) for _ in range(5)] for shape in ((96, 144), (144, 48))]
+    load = torch.zeros(2, 5, dtype=torch.int64)
+    expected = Kernels().experts(routed, *matrices, load)
+    assert (kernels.experts(routed, *map(kernels.stack, matrices), load) - expected).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize(("tokens", "chosen"), [(1, True), (9, True), (300, True), (3, False)])

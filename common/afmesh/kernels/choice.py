@@ -30,10 +30,10 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         from afmesh.kernels.triton.kernels import TritonKernels
 
         log.info("kernels: Triton, on %s", torch.cuda.get_device_name(device))
-        return TritonKernels(keeps_fp8=_has_fp8(device))
+        return TritonKernels(_has_fp8(device), dtype)
     if dtype != torch.float16:  # which the panels would keep in twice the bytes
         try:
-            kernels = PanelKernels()
+            kernels = PanelKernels(dtype)
         except CannotCompile as error:
             log.warning("the CPU's own kernels need a C compiler, and others are slower: %s", error)
         else:

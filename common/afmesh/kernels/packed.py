@@ -49,10 +49,8 @@ class Packed:
         )
 
     def padded(self, rows: int, columns: int) -> Self:
-        """With zeros. Columns in another order cannot be added to."""
+        """With zeros, but for a last group of integers with a zero, whose further inputs must be zero instead."""
         more, groups = rows - len(self.codes), -(-columns // self.group) - self.scales.shape[1]
-        if columns > self.shape[1] and self.shape[1] % self.group:
-            return self.regrouped(held_group(self.group, self.shape[1])).padded(rows, columns)
         zero = 0 if self.fp4 or self.zeros is not None else MIDDLE * 0x11
         return replace(
             self,

@@ -38,6 +38,7 @@ class Strips(NamedTuple):
     n: int
     k: int
     group: int
+    run: int
 
 
 Matrix = Tensor | Fp8 | Packed  # as it is read

@@ -17,10 +17,11 @@ from afmesh.spec.model import ModelSpec, TensorNames
 from afmesh.spec.shards import Shard
 
 _GATE, _UP, _DOWN = range(3)
+_Read = Callable[..., Matrix]  # given the projections that go into one matrix
 
 
 class _LayerReader:
-    """Reads a shard's slice of one layer's MLPs. `projections` lists the projections that go into one matrix."""
+    """Reads a shard's slice of one layer's MLPs."""
 
     def __init__(self, spec: ModelSpec, shard: Shard, layer: int, reader: MatrixReader) -> None:
         self._spec = spec
@@ -30,7 +31,7 @@ class _LayerReader:
         self._prefix = f"model.layers.{layer}."
         self._columns = shard.columns(spec.ffn_width(layer))
 
-    def _mlp(self, names: list[str], width: int, *expert: int, offset: int = 0) -> Callable[[int], Matrix]:
+    def _mlp(self, names: list[str], width: int, *expert: int, offset: int = 0) -> _Read:
         """Reads the shard's slice, counted from `offset`, with zeros for what lies past the MLP's `width`."""
         reader, hidden, size = self._reader, self._spec.hidden_size, len(self._columns)
         span = range(width)[offset + self._columns.start : offset + self._columns.stop]
@@ -52,25 +53,27 @@ class _LayerReader:
                 )
             return reader.pad(reader.read(name, whole, *expert, rows=rows[as_slice(span)]), *shape)
 
-        return read
+        return lambda *projections: (
+            read(*projections) if len(projections) == 1 else reader.join([*map(read, projections)])
+        )
 
-    def _named(self, pattern: str, width: int, offset: int = 0) -> Callable[[int], Matrix]:
+    def _named(self, pattern: str, width: int, offset: int = 0) -> _Read:
         return self._mlp([pattern.format(projection=name) for name in TensorNames().projections], width, offset=offset)
 
-    def _expert(self, expert: int) -> Callable[[int], Matrix]:
+    def _expert(self, expert: int) -> _Read:
         spec, columns = self._spec, self._columns
         names = [self._names.expert.format(expert=expert, projection=name) for name in self._names.projections]
         if not self._names.transposed:
             return self._mlp(names, spec.expert_width, *(() if "{expert}" in self._names.expert else (expert,)))
 
-        def read(projection: int) -> Matrix:
-            name, hidden = self._prefix + names[projection], range(spec.hidden_size)
-            if projection == _DOWN:
+        def read(*projections: int) -> Matrix:
+            name, hidden = self._prefix + names[projections[0]], range(spec.hidden_size)
+            if projections == (_DOWN,):
                 shape = spec.experts, spec.hidden_size, spec.expert_width
                 return self._reader.read_transposed(name, shape, expert, hidden, columns)
-            shape = spec.experts, 2 * spec.expert_width, spec.hidden_size
-            rows = range(2 * columns.start + projection, 2 * columns.stop, 2)
-            return self._reader.read_transposed(name, shape, expert, rows, hidden)
+            shape, rows = (spec.experts, 2 * spec.expert_width, len(hidden)), range(2 * columns.start, 2 * columns.stop)
+            apart = torch.arange(len(rows), device=self._reader.weights.device).view(-1, 2).T.flatten()
+            return self._reader.rows(self._reader.read_transposed(name, shape, expert, rows, hidden), apart)
 
         return read
 
@@ -89,13 +92,10 @@ class _LayerReader:
         down = None if shard.tp_rank else read(_DOWN, spec.hidden_size, range(spec.hidden_size))
         return ExpertForm(spec.activation, torch.cat([both[:, ::2], both[:, 1::2]], 1), down)
 
-    def _joined(self, read: Callable[[int], Matrix], projections: tuple[int, ...]) -> Matrix:
-        return read(*projections) if len(projections) == 1 else self._reader.join(list(map(read, projections)))
-
     def dense(self, *projections: int) -> Matrix:
-        return self._joined(self._named(self._spec.names.dense, self._spec.dense_width), projections)
+        return self._named(self._spec.names.dense, self._spec.dense_width)(*projections)
 
-    def _experts(self) -> list[Callable[[int], Matrix]]:
+    def _experts(self) -> list[_Read]:
         """The routed ones, and then the pieces of the shared one."""
         spec = self._spec
         offsets = range(0, spec.shared_width, spec.expert_width)
@@ -105,13 +105,13 @@ class _LayerReader:
     def _alike(self, *projections: int) -> Iterator[Matrix]:
         first = None
         for read in self._experts():
-            matrix = self._joined(read, projections)
+            matrix = read(*projections)
             first = matrix if first is None else first
             yield self._reader.like(matrix, first)
 
-    def _whole(self, read: Callable[[int], Matrix]) -> list[Matrix]:
+    def _whole(self, read: _Read) -> list[Matrix]:
         """An expert's two matrices. One kernel reads both, so they are of one type."""
-        both = [self._joined(read, (_GATE, _UP)), read(_DOWN)]
+        both = [read(_GATE, _UP), read(_DOWN)]
         return both if type(both[0]) is type(both[1]) else list(map(self._reader.plain, both))
 
     def stacks(self, kernels: Kernels) -> Iterator[tuple[range, Matrices, Matrices]]:

@@ -38,7 +38,7 @@ class MatrixReader:
     def stored(self, name: str, shape: tuple[int, ...], *expert: int) -> StoredMatrix | None:
         """None unless the checkpoint has it quantized."""
         own = self.weights.stored_format(name)
-        return own and StoredMatrix(self.weights, own, name, shape, expert)
+        return StoredMatrix(self.weights, own, name, shape, expert) if own else None
 
     def read(
         self, name: str, shape: tuple[int, ...], *expert: int, rows: range | None = None, columns: range | None = None
@@ -59,18 +59,13 @@ class MatrixReader:
         )
 
     def read_transposed(self, name: str, shape: tuple[int, ...], expert: int, rows: range, columns: range) -> Matrix:
-        """Like `read`, where 16-bit values are stored as [experts, inputs, outputs]. `rows` may have a step."""
-        whole = range(rows.start - rows.start % rows.step, rows.stop)
-        picked = slice(rows.start % rows.step, None, rows.step)
-        if self.stored(name, shape, expert):
-            return self.rows(self.read(name, shape, expert, rows=whole, columns=columns), picked)
+        """Like `read`, for a stack that is stored as [experts, inputs, outputs] unless it is quantized."""
+        if stored := self.stored(name, shape, expert):
+            return self._unpack(stored, rows, columns, sorted_columns=True)
         target = self.weights.target_format(name)
-        window = covering(columns, held_group(target.group) if target and target.bits == 4 else 1, shape[2])
-        part = self.weights.read(name, (shape[0], shape[2], shape[1]), expert, as_slice(window), as_slice(whole))
-        matrix = part[:, picked].T.contiguous()
-        if target is None:
-            return matrix
-        return self._convert(matrix, target, (range(len(rows)), columns), (range(len(rows)), window))
+        window = _whole_blocks(target, rows, columns, shape) if target else (rows, columns)
+        matrix = self.weights.read(name, (shape[0], shape[2], shape[1]), expert, *map(as_slice, window[::-1])).T
+        return self._convert(matrix.contiguous(), target, (rows, columns), window) if target else matrix.contiguous()
 
     def _unpack(self, stored: StoredMatrix, rows: range, columns: range, sorted_columns: bool) -> Matrix:
         if stored.format.kernel == "fp8":

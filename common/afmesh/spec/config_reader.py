@@ -75,7 +75,7 @@ class ConfigReader:
     def words(self, names: str) -> list[str]:
         """A list of strings, or of such lists."""
         name, value = self._take(names)
-        nested = value if isinstance(value, list) else [] if value is None else [None]
+        nested: list[Any] = value if isinstance(value, list) else [] if value is None else [None]
         words = [word for item in nested for word in (item if isinstance(item, list) else [item])]
         if not all(isinstance(word, str) for word in words):
             raise StartupError(f"{self._file}: {name} must be a list of strings, not {value!r}")

@@ -58,7 +58,7 @@ def converted(spec: ModelSpec, option: str | None) -> ModelSpec:
 def _left_by_transformers(config: ConfigReader) -> Iterator[Rule]:
     """An entry is the end of a module's name, or an expression for its first parts."""
     for entry in config.words("modules_to_not_convert ignored_layers"):
-        yield rf"(?:{entry.replace('.*.', '.[^.]*.').lstrip('*')})(?:\.|$)|.*{re.escape(entry)}$", None
+        yield rf"(?:{entry.lstrip('*')})(?:\.|$)|.*{re.escape(entry)}$", None
 
 
 def _fp8(config: ConfigReader) -> Iterator[Rule]:

@@ -110,6 +110,8 @@ def check_tensors(spec: ModelSpec, stored: Mapping[str, Shape | None]) -> None:
     for name, (shape, exactly) in expected.items():
         if (found := stored[name]) not in (None, shape) and (exactly or squeezed(found or ()) != squeezed(shape)):
             raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+    if (quantization := spec.quantization).formats and expected.keys() == expected_tensors(spec, stored).keys():
+        log.warning("the config says that this checkpoint is in %s, but none of its matrices is", quantization.name)
     if unused := [name for name in stored if name not in expected and not name.endswith(_NEEDLESS)]:
         log.warning(
             "%d stored tensors are no part of this language model, and are not loaded: %s", len(unused), _kinds(unused)

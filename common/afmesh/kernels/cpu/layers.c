@@ -20,7 +20,7 @@ static void *claim(size_t bytes) {
 }
 
 int64_t linear(int64_t threads, const Matrix *matrix, int64_t rows, int64_t n, int64_t k, const float *x, float *out) {
-    float *scratch = claim(rows * k * sizeof *scratch);
+    float *scratch = claim(rows * room_for(k) * sizeof *scratch);
     if (!scratch) return 0;
     multiply(threads, matrix, &rows, 1, n, k, x, NULL, out, NULL, scratch);
     free(scratch);
@@ -68,7 +68,7 @@ int64_t experts(float slope, float cubic, float limit, float shift, int64_t thre
     for (int64_t group = 0; group < groups; rows += counts[group++])
         places[group] = rows, load[group] += counts[group], load[groups + group] += counts[group] > 0;
 
-    int64_t *pairs = claim(rows * (2 * sizeof *pairs + (3 * width + MAX(hidden, width)) * sizeof(float)));
+    int64_t *pairs = claim(rows * (2 * sizeof *pairs + (3 * width + room_for(MAX(hidden, width))) * sizeof(float)));
     if (!pairs) return 0;
     int64_t *sources = pairs + rows;
     float *both = (float *)(sources + rows), *inner = both + 2 * rows * width, *scratch = inner + rows * width;

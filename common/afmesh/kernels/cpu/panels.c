@@ -3,15 +3,15 @@
  * A matrix [n, k] is kept as panels [ceil(n / WIDTH), k, WIDTH], and a thread fetches one while it works on another.
  * A matrix is "narrow" if every value is a bfloat16, as in most checkpoints. It then takes half the bytes.
  * Each result is summed in the order of k, so it does not depend on the other rows or on the number of threads.
+ * Panels of 4-bit values are packed.c's.
  */
 #include "panels.h"
 
 #include <string.h>
 
 #include "crew.h"
-#include "vectors.h"
+#include "packed.h"
 
-enum { WIDTH = 2 * LANES, LINE = 64 };
 enum { STREAMS = 8 };               /* places that are fetched in turn: a core reads a third faster than from one */
 enum { CHUNK = 128 / ROWS * ROWS }; /* rows that go through a panel in turn, and stay in the L2 cache meanwhile */
 enum { RUN = 128 << 10 };           /* weights that a thread takes at a time */
@@ -94,6 +94,10 @@ static int64_t block_start(const Chunk *chunk, int64_t block) {
 
 static int64_t step_bytes(const Chunk *chunk) { return WIDTH * (chunk->matrix.narrow ? 2 : 4); }
 
+static int64_t panel_bytes(const Chunk *chunk, int64_t k) {
+    return chunk->matrix.group ? packed_bytes(&chunk->matrix, k) : k * step_bytes(chunk);
+}
+
 /* A unit of work is one of a chunk's `runs`, which have `run` panels each. */
 typedef struct {
     const Chunk *chunks;
@@ -109,16 +113,18 @@ static void arrange(const void *job, int64_t index, int64_t next) {
     const Chunk *chunk = own.chunks + index;
     for (int64_t block = 0; block < blocks_of(chunk); block++) {
         int64_t first = block_start(chunk, block), rows = block_start(chunk, block + 1) - first;
+        float *x = own.scratch + first * room_for(own.k);
         for (int64_t row = 0; row < rows; row++) {
             const float *source = own.x + (own.sources ? own.sources[first + row] : first + row) * own.k;
-            for (int64_t i = 0; i < own.k; i++) own.scratch[first * own.k + i * rows + row] = source[i];
+            if (chunk->matrix.group) split_inputs(&chunk->matrix, rows, row, own.k, source, x);
+            else for (int64_t i = 0; i < own.k; i++) x[i * rows + row] = source[i];
         }
     }
 }
 
 static const char *weights_of(const Product *own, int64_t unit) {
     const Chunk *chunk = own->chunks + unit / own->runs;
-    return chunk->matrix.panels + unit % own->runs * own->run * own->k * step_bytes(chunk);
+    return chunk->matrix.panels + unit % own->runs * own->run * panel_bytes(chunk, own->k);
 }
 
 static void multiply_run(const void *job, int64_t unit, int64_t next) {
@@ -126,15 +132,17 @@ static void multiply_run(const void *job, int64_t unit, int64_t next) {
     const Chunk *chunk = own.chunks + unit / own.runs;
     const int64_t k = own.k, n = own.n, blocks = blocks_of(chunk), pace = step_bytes(chunk) / blocks;
     const int64_t begin = unit % own.runs * own.run * WIDTH, end = MIN(begin + own.run * WIDTH, n);
+    const int64_t bytes = panel_bytes(chunk, k);
     const char *panel = weights_of(&own, unit);
-    for (int64_t column = begin; column < end; column += WIDTH, panel += k * step_bytes(chunk)) {
-        const char *ahead = panel + k * step_bytes(chunk);
+    for (int64_t column = begin; column < end; column += WIDTH, panel += bytes) {
+        const char *ahead = panel + bytes;
         if (column + WIDTH >= end) ahead = next < own.count * own.runs ? weights_of(&own, next) : panel;
         for (int64_t block = 0; block < blocks; block++) {
             int64_t first = block_start(chunk, block), rows = block_start(chunk, block + 1) - first;
             float sums[ROWS][WIDTH];
-            multiply_any_block(rows, chunk->matrix.narrow, own.scratch + first * k, panel, k,
-                               ahead + block * k * pace, pace, sums);
+            const float *x = own.scratch + first * room_for(k);
+            if (chunk->matrix.group) multiply_packed(&chunk->matrix, rows, x, panel, k, ahead, sums);
+            else multiply_any_block(rows, chunk->matrix.narrow, x, panel, k, ahead + block * k * pace, pace, sums);
             for (int64_t row = 0; row < rows; row++) {
                 float *target = own.out + (own.targets ? own.targets[first + row] : first + row) * n + column;
                 memcpy(target, sums[row], MIN(WIDTH, n - column) * sizeof(float));

@@ -9,12 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from afmesh.kernels.cpu import compiler
 from afmesh.kernels.cpu.rowwise import RowwiseKernels, bind, dense
-from afmesh.kernels.cpu.slabs import Slabs
+from afmesh.kernels.cpu.slabs import LINE, Slabs
+from afmesh.kernels.packed import Packed
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
+
+_SCALES = torch.uint8, torch.bfloat16, torch.float16, torch.float32  # as packed.c numbers them
+_PACKED_FIELDS = 7
 
 
 class _Decodes(ctypes.Structure):
@@ -22,19 +27,22 @@ class _Decodes(ctypes.Structure):
 
 
 class PanelKernels(RowwiseKernels):
-    keeps_bfloat16 = True
+    keeps_bfloat16 = keeps_packed = True
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         """Raises CannotCompile."""
         library = compiler.load(Path(__file__).parent)
         super().__init__(library)
         self._pack, self._width = bind(library, "pack", 7), library.panel_width()
         self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 15, floats=4)
         self._slabs = Slabs()
+        self._limbs = 3 if dtype == torch.float32 else 2
         self._attend = library.attend
         self._attend.argtypes = ctypes.c_int64, ctypes.POINTER(_Decodes)
 
     def prepare(self, weight: Matrix) -> Panels:
+        if isinstance(weight, Packed):
+            return self._prepare_packed(weight)
         assert isinstance(weight, Tensor)
         weight, (n, k) = weight.contiguous() if weight.dtype is torch.bfloat16 else _wide(weight), weight.shape
         source = weight.data_ptr(), 8 * weight.element_size(), n, k
@@ -43,11 +51,28 @@ class PanelKernels(RowwiseKernels):
             if self._pack(torch.get_num_threads(), *source, narrow, self._slabs.room(size)):
                 break
         panels = self._slabs.take(size)
-        return Panels([panels], torch.tensor([(panels.data_ptr(), narrow)]), n, k)
+        return Panels([panels], torch.tensor([(panels.data_ptr(), narrow, *[0] * _PACKED_FIELDS)]), n, k)
+
+    def _prepare_packed(self, weight: Packed) -> Panels:
+        (n, k), width = weight.shape, self._width
+        count = -(-n // width)
+        whole = weight if n == count * width else weight.padded(count * width, k)
+        fields = whole.codes.contiguous().view(torch.int32), whole.scales, whole.zeros, whole.factors
+        across = (own.reshape(count, width, -1).mT.contiguous() for own in fields if own is not None)
+        parts = torch.cat([own.view(count, -1).view(torch.uint8) for own in across], 1)
+        parts = F.pad(parts, (0, -parts.shape[1] % LINE))
+        self._slabs.room(parts.numel())
+        held = [self._slabs.take(parts.numel()).copy_(parts.flatten())]
+        held += [] if whole.order is None else [whole.order.contiguous()]
+        kind = whole.group, whole.fp4, _SCALES.index(whole.scales.dtype), whole.zeros is not None
+        order = 0 if whole.order is None else dense(held[1], torch.int32)
+        entry = held[0].data_ptr(), 0, *kind, whole.factors is not None, self._limbs, order
+        return Panels(held, torch.tensor([entry]), n, k)
 
     def stack(self, matrices: Iterable[Matrix]) -> Panels:
         each = [self.prepare(matrix) for matrix in matrices]
-        return each[0]._replace(held=[own.held[0] for own in each], table=torch.cat([own.table for own in each]))
+        held = [tensor for own in each for tensor in own.held]
+        return each[0]._replace(held=held, table=torch.cat([own.table for own in each]))
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
         assert isinstance(weight, Panels)
@@ -89,7 +114,7 @@ class PanelKernels(RowwiseKernels):
         assert isinstance(down, Panels)
         tokens, top_k = routed.experts.shape
         x, chosen, weights = _wide(routed.hidden), routed.experts.contiguous(), routed.weights.contiguous()
-        groups, hidden, out = len(down.held), down.n, torch.empty(tokens, top_k, down.n)
+        groups, hidden, out = len(down.table), down.n, torch.empty(tokens, top_k, down.n)
         assert (x.shape, load.shape) == ((tokens, hidden), (2, groups))
         if not self._experts(
             *form.activation, torch.get_num_threads(), gate_up.table.data_ptr(), down.table.data_ptr(),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 _SLAB_BYTES = 512 << 20  # of address space: only what is touched takes memory
 _HUGE_PAGE = 2 << 20
-_LINE = 64
+LINE = 64
 
 
 class Slabs:
@@ -36,5 +36,5 @@ class Slabs:
 
     def take(self, size: int) -> Tensor:
         piece = self._slab[self._taken : self._taken + size]
-        self._taken += size + -size % _LINE
+        self._taken += size + -size % LINE
         return piece

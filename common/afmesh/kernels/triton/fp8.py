@@ -11,6 +11,7 @@ from torch import Tensor
 
 from afmesh.kernels.fp8 import DTYPE, Fp8
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.splitting import add_splits, plan_splits
 from afmesh.spec import sizes
 
 FP8_BLOCK = tl.constexpr(sizes.FP8_BLOCK)
@@ -85,29 +86,14 @@ def _linear(
     tl.store(out + (split * rows + row)[:, None] * N + column[None, :], acc, filled[:, None] & (column < N)[None, :])
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _add_splits(parts: tl.tensor, out: tl.tensor, splits: int, WIDTH: tl.constexpr, SPLITS: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * 512 + tl.arange(0, 512)
-    split = tl.arange(0, SPLITS)[:, None]
-    place = parts + (split * tl.num_programs(0) + row) * WIDTH + column[None, :]
-    total = tl.sum(tl.load(place, (split < splits) & (column < WIDTH)[None, :], 0.0), 0)
-    tl.store(out + row * WIDTH + column, total, column < WIDTH)
-
-
 def linear(x: Tensor, weight: Fp8) -> Tensor:
     """A small product is split along its sum, to fill the GPU."""
     rows, (n, k) = len(x), weight.values.shape
     tile, blocks = tiles.fp8_tile(rows), weight.scales.shape[1]
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(n, tile.columns)
-    span = triton.cdiv(blocks, min(max(tile.depth * tiles.processors(x.device) // (grid[0] * grid[1]), 1), 8))
-    splits = triton.cdiv(blocks, span)
-    out = x.new_empty((rows, n))
-    parts = out if splits == 1 else x.new_empty((splits, rows, n), dtype=torch.float32)
-    _linear[(*grid, splits)](
+    span, parts = plan_splits(x, n, blocks, tile.depth * tiles.processors(x.device) // (grid[0] * grid[1]))
+    _linear[(*grid, len(parts))](
         *quantize(x), *weight, parts, rows, span, n, k, tile.rows, tile.columns,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    if splits > 1:
-        _add_splits[(rows, triton.cdiv(n, 512))](parts, out, splits, n, 8)
-    return out
+    return add_splits(parts, x.dtype)

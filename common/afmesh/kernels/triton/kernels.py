@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from afmesh.kernels.fp8 import Fp8
+from afmesh.kernels.packed import Packed
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton import (
     activation,
@@ -20,13 +21,17 @@ from afmesh.kernels.triton import (
     gating,
     indexer,
     norm,
+    packed,
     rotary,
     sampling,
+    strips,
 )
-from afmesh.kernels.types import Matrix, Prepared
+from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, Prepared, Routed, Strips
 
 
 class TritonKernels(Kernels):
+    keeps_packed = True
+
     add_norm = staticmethod(norm.add_norm)
     gated_norm = staticmethod(norm.gated_norm)
     norm = staticmethod(norm.norm)
@@ -39,24 +44,42 @@ class TritonKernels(Kernels):
     gate = staticmethod(gating.gate)
     activate = staticmethod(activation.activate)
     sum_choices = staticmethod(experts.sum_choices)
-    experts = staticmethod(experts.experts)
     adjust = staticmethod(adjusting.adjust)
     sample = staticmethod(sampling.sample)
 
-    def __init__(self, keeps_fp8: bool = True) -> None:
+    def __init__(self, keeps_fp8: bool = True, dtype: torch.dtype = torch.bfloat16) -> None:
+        """4-bit matrices are prepared for inputs of `dtype`."""
         self.keeps_fp8 = keeps_fp8
+        self._dtype = dtype
 
-    def stack(self, matrices: Iterable[Matrix]) -> Matrix:
+    def prepare(self, weight: Matrix) -> Prepared:
+        return strips.stack([weight], self._dtype) if isinstance(weight, Packed) else weight
+
+    def stack(self, matrices: Iterable[Matrix]) -> Prepared:
         listed = list(matrices)
         if isinstance(listed[0], Fp8):
             return fp8_experts.stack(cast(list[Fp8], listed))
+        if isinstance(listed[0], Packed):
+            return strips.stack(cast(list[Packed], listed), self._dtype)
         return torch.stack(cast(list[Tensor], listed))
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, Fp8):
+        if isinstance(weight, Strips):
+            assert x.dtype == self._dtype
+            out = packed.linear(x, weight)
+        elif isinstance(weight, Fp8):
+            out = fp8.linear(x, weight)
+        else:
             return super().linear(x, weight, bias)
-        out = fp8.linear(x, weight)
         return out if bias is None else out.add_(bias)
+
+    def experts(
+        self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN
+    ) -> Tensor:
+        if isinstance(gate_up, Strips) and isinstance(down, Strips):
+            assert routed.hidden.dtype == self._dtype
+            return packed.experts(routed, gate_up, down, load, form)
+        return experts.experts(routed, gate_up, down, load, form)
 
     def linear_in_float32(self, x: Tensor, weight: Prepared) -> Tensor:
         if x.dtype == torch.float32:
