@@ -7,7 +7,7 @@ import torch
 
 from afmesh.kernels import packed
 from afmesh.planner.config import PlanConfig
-from afmesh.planner.hardware.gpus import GPUS
+from afmesh.planner.hardware.gpus import BUILT_IN
 from afmesh.planner.hardware.roofline import kernel_times
 from afmesh.planner.hardware.software import SOFTWARE
 from afmesh.planner.workload import Workload
@@ -112,7 +112,8 @@ def test_slices_fall_on_the_edges_of_groups():
 
 
 def test_only_16_bit_experts_are_converted():
-    assert converted(spec := spec_with({"quant_method": "mxfp4"}), "mxfp4") is spec
+    spec = spec_with({"quant_method": "mxfp4"})
+    assert converted(spec, "mxfp4") is spec
     with pytest.raises(StartupError, match="these are in mxfp4"):
         converted(spec, "int4")
     with pytest.raises(StartupError, match="has none"):
@@ -121,7 +122,7 @@ def test_only_16_bit_experts_are_converted():
 
 def test_a_plan_reads_4_bit_experts_faster_even_without_fp8():
     wide, narrow = (
-        kernel_times(Workload.of(SPEC, PlanConfig(quantization=option), True), GPUS["a100"], SOFTWARE["current"])
+        kernel_times(Workload.of(SPEC, PlanConfig(quantization=option), True), BUILT_IN["a100"], SOFTWARE["current"])
         for option in (None, "mxfp4")
     )
     assert 3 < wide.expert(1) / narrow.expert(1) < 3.8
