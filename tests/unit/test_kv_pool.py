@@ -76,6 +76,22 @@ def test_pools_fill_their_memory_and_hold_the_longest_context(values, size):
     assert bounded >= (min(window_span(costs.window), pages_for(length)) if costs.window else 4)
 
 
+def test_a_pool_of_about_one_window_holds_the_context_that_it_allows():
+    values = GPT_OSS_20B | {"sliding_window": 1024, "layer_types": ["sliding_attention"] * 23 + ["full_attention"]}
+    costs = CacheBytes.of(spec := read_spec(values), "bfloat16")
+    for size in range(costs.least(900), costs.least(9000), costs.bounded // 2):
+        (_, bounded), length = fit_pool(spec, "bfloat16", size, 0, 256, 2048)
+        assert bounded >= min(window_span(1024), pages_for(length))
+
+
+def test_a_context_below_the_window_is_not_counted_as_a_whole_window():
+    values = GPT_OSS_20B | {"sliding_window": 32768}
+    costs = CacheBytes.of(spec := read_spec(values), "bfloat16")
+    pools, _ = fit_pool(spec, "bfloat16", 40 * GIB, 1024, 256, 2048)
+    assert pools.bounded == 256 * 64 + 2 * 128
+    assert costs.needed(256, 2048, 256) < costs.needed(256, 2048, 1024) / 3
+
+
 @KINDS
 @pytest.mark.parametrize(("sequences", "context"), [(1, 64), (64, 1024), (8, 32768), (300, 4096)])
 def test_the_pool_that_a_plan_counts_on_holds_its_sequences(values, sequences, context):

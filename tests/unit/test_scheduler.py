@@ -244,3 +244,12 @@ def test_a_discarded_step_goes_back_to_a_state_that_it_did_not_write():
     [again] = scheduler.plan(0)
     assert (lost.start, lost.size, again.start, again.size) == (20, 1, 16, 5)
     assert again.states[0] not in lost.states
+
+
+def test_tokens_that_are_computed_again_do_not_renew_a_steps_attempts():
+    scheduler, results = Scheduler(KvManager(Pools(9, 4), False), 1, 1, 1), []
+    scheduler.add(Request([1] * 10, 99))
+    for _ in range(200):
+        if plan := scheduler.plan(0):
+            results = scheduler.discard(plan) if plan[0].start == 28 else scheduler.apply(plan, [0])
+    assert [result.finish_reason for result in results] == ["failed"]

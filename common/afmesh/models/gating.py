@@ -1,5 +1,7 @@
 """A layer's choice of experts for each token."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,7 +24,9 @@ class Router:
 
     def __init__(self, spec: ModelSpec, layer: int, weights: Weights, kernels: Kernels, layout: Layout) -> None:
         own, names = LayerWeights(spec, layer, weights, kernels), weights.names(spec)
-        matrix = aligned_rows(torch.cat([own.tensor(name) for name in (names.router, names.shared_gate) if name]))
+        wide = torch.cat([own.tensor(name, torch.float32) for name in (names.router, names.shared_gate) if name])
+        narrow = wide.to(weights.dtype)  # unless that would round a router which must be exact, and is stored wide
+        matrix = aligned_rows(wide if spec.gating.float32 and not torch.equal(narrow.float(), wide) else narrow)
         self._logit_bias = None
         if names.router_logit_bias:
             self._logit_bias = F.pad(own.tensor(names.router_logit_bias), (0, len(matrix) - spec.experts))
@@ -38,7 +42,7 @@ class Router:
         """Fills in the experts and their weights, by `scored` or the hidden states. Tokens past `count` get none."""
         kernels, x = self._kernels, routed.hidden if scored is None else scored
         if self._gate.rule.float32:
-            logits = kernels.linear_in_float32(x, self._matrix)
+            logits = kernels.linear_in_float32(x.to(cast(Tensor, self._matrix).dtype), self._matrix)
         else:
             logits = kernels.linear(x, self._matrix, self._logit_bias)
         kernels.gate(logits, count, self._gate, routed)

@@ -4,6 +4,7 @@ Layers that see the whole context draw on one pool of pages. Windowed and recurr
 each sequence, and draw on a second pool: of pages for their windows, or of slots for their states.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ class CacheBytes:
         if not self.page:
             bounded = min(size // self.bounded, _MAX_PAGES // _NAMES_A_PAGE)
             return Pools(max(bounded * _NAMES_A_PAGE, pages_for(length)), bounded)
-        wanted = self._wanted(sequences, step_tokens, max(length, self.window))
+        wanted = self._wanted(sequences, step_tokens, length)
         share = min(max(wanted, size * _LEAST_SHARE), size * _MOST_SHARE, size - pages_for(length) * self.page)
         bounded = min(max(int(share) // self.bounded, self._bounded_for(1, length)), _MAX_PAGES)
         return Pools(min((size - bounded * self.bounded) // self.page, _MAX_PAGES), bounded)
@@ -88,7 +89,9 @@ class CacheBytes:
     def needed(self, sequences: int, step_tokens: int, context: int) -> int:
         """The size whose division holds that many sequences. A last page is half full on average."""
         whole = sequences * (context + PAGE // 2) * self.page // PAGE
+        bounded = self._wanted(sequences, step_tokens, context + PAGE)
         if not (self.page and self.bounded):
-            return whole or self._wanted(sequences, step_tokens, context + PAGE)
-        bounded = self._wanted(sequences, step_tokens, self.window)
-        return int(max(whole + bounded, whole / (1 - _LEAST_SHARE), bounded / _MOST_SHARE))
+            return whole or bounded
+        # A worker provides for whole windows, however short the sequences turn out to be.
+        beside = min(whole + self._wanted(sequences, step_tokens, self.window + PAGE), whole / (1 - _MOST_SHARE))
+        return math.ceil(max(beside, whole / (1 - _LEAST_SHARE), bounded / _MOST_SHARE))

@@ -100,11 +100,13 @@ def attend(
             mask = q.new_zeros(behind.shape).masked_fill_(
                 (behind < 0) | (behind >= (batch.window or 2**30)), -torch.inf
             )
-        if sinks is not None and mask is not None:
-            shape, own = queries.shape[:3], sinks.to(q.dtype).view(1, queries.shape[1], -1, 1)
-            held, mask = F.pad(held, (0, 0, 0, 1)), torch.cat([mask.expand(*shape, -1), own.expand(*shape, 1)], -1)
+        if sinks is not None and mask is not None:  # by one more column, as a mask for each head would be huge
+            own = (sinks / scale).to(q.dtype).view(1, queries.shape[1], -1, 1).expand(*queries.shape[:3], 1)
+            queries, held, mask = torch.cat([queries, own], -1), F.pad(held, (0, 1, 0, 1)), F.pad(mask, (0, 1))
+            held[0, ..., -1, -1] = 1
         attended = F.scaled_dot_product_attention(queries, held[0], held[-1], mask, scale=scale, enable_gqa=True)
-        out[rows] = attended.reshape(1, -1, width) if index < batch.decodes else attended[0].transpose(0, 1)
+        attended = attended[0, ..., :width]
+        out[rows] = attended.reshape(1, -1, width) if index < batch.decodes else attended.transpose(0, 1)
     return out[..., :value_dim]
 
 

@@ -15,6 +15,7 @@ from afmesh.kernels.triton import tiles
 from afmesh.kernels.types import PagedBatch
 
 _MAX_SPLITS = 32
+_MAX_SEQUENCES = 65535  # along a grid's second axis. With picked tokens, each is a sequence
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -148,7 +149,8 @@ def attend(
         most = min(triton.cdiv(batch.window, 2 * tile.columns) or _MAX_SPLITS, _MAX_SPLITS)
         splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), most)
         if splits == 1:
-            launch(tile, 0, decodes, 1, 1, out, None)
+            for first in range(0, decodes, _MAX_SEQUENCES):
+                launch(tile, first, min(decodes - first, _MAX_SEQUENCES), 1, 1, out, None)
         else:
             parts = q.new_empty((decodes * heads, splits, dim))
             log_sums = q.new_empty((decodes * heads, splits), dtype=torch.float32)

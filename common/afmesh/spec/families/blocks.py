@@ -61,9 +61,10 @@ def layer_kinds(config: ConfigReader, layers: int, other: str, by_default: Calla
 
 def with_windows(config: ConfigReader, base: ModelSpec, window: int, by_default: Callable[[int], bool]) -> ModelSpec:
     """`by_default` says which layers have the window if the config does not list them."""
-    windowed = layer_kinds(config, base.layers, WINDOWED, lambda layer: window > 0 and by_default(layer))
-    if any(windowed) and not window:
-        raise StartupError(f"config.json: layer_types has {WINDOWED}, but sliding_window is not set, or not in use")
+    if not window:
+        config.only("layer_types", FULL)
+        return base
+    windowed = layer_kinds(config, base.layers, WINDOWED, by_default)
     full = base.attention
     assert isinstance(full, GroupedQuery)
     return replace(base, mixers=tuple(replace(full, window=window) if own else full for own in windowed))

@@ -13,8 +13,10 @@ def _qwen(config: ConfigReader, head_dim: int = 0) -> ModelSpec:
 
 def _window(config: ConfigReader) -> tuple[int, int]:
     """Its size, and the layer at which it begins or ends."""
-    size = config.optional("sliding_window", 4096) * config.get("use_sliding_window", False)
-    return size, config.get("max_window_layers", 28, or_zero=True)
+    if not config.get("use_sliding_window", False, or_zero=True):
+        config.skip("sliding_window max_window_layers")
+        return 0, 0
+    return config.optional("sliding_window", 4096), config.get("max_window_layers", 28, or_zero=True)
 
 
 def _with_late_windows(config: ConfigReader, base: ModelSpec) -> ModelSpec:

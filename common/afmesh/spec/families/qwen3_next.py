@@ -13,6 +13,7 @@ from afmesh.spec.rope import SECTIONS
 
 def _hybrid(config: ConfigReader, by_key_head: bool) -> ModelSpec:
     config.only("attn_output_gate", True)
+    config.only("output_gate_type", "silu", "swish")
     config.skip("mamba_ssm_dtype")  # states are always float32
     config.skip("mtp_num_hidden_layers mtp_use_dedicated_embeddings")  # layers that draft tokens are not loaded
     base = blocks.with_bias_option(config, blocks.decoder(config, head_dim=256, rotary_share=0.25))

@@ -41,7 +41,7 @@ def fit_pool(
             f"lower --max-model-len, or raise --kv-cache-memory-bytes from {size} to {costs.least(least)}"
         )
     # Unless a length is asked for, sequences side by side come before one long one.
-    pools = costs.divide(size, sequences, step_tokens, asked_length or min(longest, costs.window or PAGE))
+    pools = costs.divide(size, sequences, step_tokens, asked_length or min(longest, costs.window + PAGE))
     length = asked_length or (min(longest, pools.pages * PAGE) if costs.page else longest)
     pools = pools if costs.page else costs.divide(size, sequences, step_tokens, length)
     held = [f"{pools.pages * PAGE} tokens"] if costs.page else []

@@ -44,6 +44,7 @@ class Request(Holder):
     row: int = 0  # in the latest of them
     cached: int | None = None  # tokens that the prefix cache had at first admission
     attempts: int = 0  # failures in a row of its current step
+    failed_at: int = 0  # where that step began. Tokens that are computed again before it are no progress
     running: bool = False
 
     @property
@@ -166,7 +167,8 @@ class Scheduler:
                 self.cache.forget(request)  # the damage may lie in any of its pages, even one that it found there
                 self._stop(request)
             elif request.running:
-                request.computed, request.attempts = start + size, 0
+                request.computed = start + size
+                request.attempts *= request.computed <= request.failed_at
                 self.cache.commit(request, start, request.computed)
                 if gained:
                     request.unscored = request.unscored[len(gained.logprobs) :]
@@ -191,6 +193,7 @@ class Scheduler:
             request.placeholders -= samples
             request.planned = request.computed
             request.attempts += start == request.computed
+            request.failed_at = max(request.failed_at, request.computed)
             if request.running and request.attempts >= MAX_ATTEMPTS:
                 results.append(Result(request, None, "failed"))
                 self._stop(request)
