@@ -7,6 +7,7 @@ make benchmark ARGS="four_bits [gpu] [marlin] [cpu]"
 
 import json
 import multiprocessing
+import statistics
 import sys
 import tempfile
 import time
@@ -18,6 +19,7 @@ from unittest import mock
 import psutil
 import torch
 
+from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.triton import packed_tiles
 from afmesh.kernels.triton.kernels import TritonKernels
@@ -34,7 +36,7 @@ from support.packed import random_packed
 
 SHAPES = {"qwen3-30b-a3b": SPEC, "gpt-oss-120b": read_spec(GPT_OSS_20B | {"num_local_experts": 128})}
 FORMATS = {"mxfp4": MXFP4, "int4": INT4}
-TOKENS = 16, 64, 256, 1024, 4096
+TOKENS = 2, 16, 64, 256, 1024, 4096
 TILES = [
     *(Tile(16, *rest) for rest in ((128, 128, 4, 4), (128, 128, 4, 3), (128, 64, 4, 5))),
     *(Tile(16, *rest) for rest in ((64, 128, 4, 4), (64, 256, 4, 3))),
@@ -176,9 +178,9 @@ def stream(name, model, *flags):
     for option in ("", *FORMATS):
         with serve(model, *flags, *(("--quantization", option) if option else ())) as client:
             rounds = []
-            for seed in range(8):
+            for seed in range(12):
                 before = client.metrics()
-                rate = bench(client, seed=seed, max_concurrency=1, input_len=1, output_len=24)["output_tokens_per_s"]
+                rate = bench(client, seed=seed, max_concurrency=1, input_len=1, output_len=12)["output_tokens_per_s"]
                 change = client.metrics() - before
                 rounds.append((change["ffn_busy_seconds_total"] / change["attention_steps_total"], rate))
             memory = psutil.Process(client.members("ffn")[0]["pid"]).memory_info().rss
@@ -186,7 +188,29 @@ def stream(name, model, *flags):
         row(name, option or "bfloat16", f"{min(busy) * 1000:.1f}", f"{max(rates):.1f}", f"{memory / 2**30:.2f}")
 
 
+def cpu_layer():
+    """By one thread's CPU time, which other work on the host disturbs least."""
+
+    def milliseconds(kernels, weights, tokens):
+        routing = torch.rand(tokens, SPEC.experts).topk(SPEC.top_k)
+        routed = Routed(torch.randn(tokens, SPEC.hidden_size), routing.indices.int(), routing.values)
+        load, start = torch.zeros(2, SPEC.experts, dtype=torch.int64), time.thread_time()
+        kernels.experts(routed, *weights, load)
+        return 1000 * (time.thread_time() - start)
+
+    torch.set_num_threads(1)
+    sizes = (2 * SPEC.expert_width, SPEC.hidden_size), (SPEC.hidden_size, SPEC.expert_width)
+    row("A layer of Qwen3-30B-A3B", "dtype", "1 token, ms", "32 tokens", "512 tokens")
+    for kind, dtype in [("bfloat16", torch.float32), *product((*FORMATS, "nvfp4"), (torch.float32, torch.bfloat16))]:
+        kernels = PanelKernels(dtype)
+        each = (torch.randn(size).bfloat16() if kind == "bfloat16" else random_packed(kind, *size) for size in sizes)
+        weights = [kernels.stack([matrix] * SPEC.experts) for matrix in each]
+        runs = ([milliseconds(kernels, weights, tokens) for _ in range(3 + 200 // tokens)] for tokens in (1, 32, 512))
+        row(kind, str(dtype), *(f"{statistics.median(own):.2f}" for own in runs))
+
+
 def cpu():
+    cpu_layer()
     row("Model", "Experts", "FFN, ms a step", "Tokens/s", "FFN worker, GiB")
     stream("granite in float32", GRANITE)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,6 +15,7 @@ from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.types import PLAIN, ExpertForm, Gate, Rotary, Routed, widened
+from afmesh.spec.formats import INT4, Quantization
 from afmesh.spec.model import Activation, Gating
 from support.packed import KINDS, random_packed
 from support.paging import paged_batch, poison_unwritten
@@ -68,6 +69,20 @@ def test_4_bit_matrices(kernels, kind):
     load = torch.zeros(2, 5, dtype=torch.int64)
     expected = Kernels().experts(routed, *matrices, load)
     assert (kernels.experts(routed, *map(kernels.stack, matrices), load) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "awq"])
+def test_a_model_in_16_bits_keeps_15_of_its_inputs(kind):
+    kernels, weight = choose_kernels(CPU, torch.float16, Quantization((("", INT4),))), random_packed(kind, 40, 256)
+    x = torch.randn(7, 256) * torch.logspace(-20, 20, 7)[:, None]
+    expected, actual = (
+        x.double() @ widened(weight, torch.float64).T,
+        kernels.linear(x, prepared := kernels.prepare(weight)),
+    )
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4
+    assert kernels.linear(x[3:4], prepared).equal(actual[3:4])
+    x[0, 5], x[1, 9], x[2] = torch.nan, torch.inf, 0
+    assert kernels.linear(x, prepared).isfinite().any(1).tolist() == [False, False] + [True] * 5
 
 
 @pytest.mark.parametrize(("tokens", "chosen"), [(1, True), (9, True), (300, True), (3, False)])

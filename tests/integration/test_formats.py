@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
@@ -34,6 +36,12 @@ def test_through_a_split_mesh(pair, kind):
         assert ("widened to float32 in memory" in client.mesh.log) == (kind in WIDENED)
         assert ("widened inside the kernel" in client.mesh.log) == (kind not in WIDENED)
         assert "no part of this language model" not in client.mesh.log or kind == "compressed int4"
+
+
+def test_mxfp4_is_written_as_transformers_reads_it(pair):
+    narrow, wide = (load_file(f"{folder}/model.safetensors") for folder in pair("mxfp4"))
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    assert convert_moe_packed_tensors(narrow[f"{name}_blocks"], narrow[f"{name}_scales"]).float().equal(wide[name])
 
 
 def ffn_outputs(folder, kernels, sizes=(1, 1, 1), option="", load_format="auto"):

@@ -9,6 +9,7 @@ from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.runtime.errors import StartupError
+from afmesh.spec.formats import UNQUANTIZED, Quantization
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def require_fp8(device: torch.device, option: str) -> None:
         raise StartupError(f"{option} needs a CPU, or a GPU of compute capability 8.9 or later")
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def choose_kernels(device: torch.device, dtype: torch.dtype, quantization: Quantization = UNQUANTIZED) -> Kernels:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         if major < 8:
@@ -31,7 +32,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
         log.info("kernels: Triton, on %s", torch.cuda.get_device_name(device))
         return TritonKernels(_has_fp8(device), dtype)
-    if dtype != torch.float16:  # which the panels would keep in twice the bytes
+    if dtype != torch.float16 or quantization.has_packed:  # the panels keep plain float16 in twice the bytes
         try:
             kernels = PanelKernels(dtype)
         except CannotCompile as error:

@@ -1,5 +1,6 @@
 """Reads just the asked-for parts of tensors, from safetensors files, or makes up dummy ones."""
 
+import ctypes
 import functools
 import hashlib
 import logging
@@ -37,7 +38,7 @@ class Weights(ABC):
         self.dtype = dtype
         self.device = device
         self.conversion = conversion  # for whoever reads the layers' matrices
-        self.formats = conversion.formats  # all that matrices are stored in, or converted to
+        self.has_packed = conversion.has_packed  # whether any are stored in 4 bits, or converted to that
 
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
@@ -82,6 +83,8 @@ class Weights(ABC):
             if time.monotonic() - shown > 2 or done == len(layers):
                 log.info("loaded %d of %d layers", done, len(layers))
                 shown = time.monotonic()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what repacking has let go
+            trim(0)
 
 
 class Checkpoint(Weights):
@@ -92,7 +95,7 @@ class Checkpoint(Weights):
         self._source = source
         self._map = source.weight_map()
         self._spec = source.spec()
-        self.formats = self.formats or self._spec.quantization.formats
+        self.has_packed |= self._spec.quantization.has_packed
         self._paths: dict[str | None, Path] = {}
         self._open: dict[Path, Any] = {}
         self._sums: dict[str, int] = {}  # by the tensor and the part of it that was read

@@ -107,6 +107,10 @@ class Quantization:
     def name(self) -> str:
         return " and ".join(dict.fromkeys(own.name for own in self.formats))
 
+    @property
+    def has_packed(self) -> bool:
+        return any(own.kernel == "packed" for own in self.formats)
+
     def format_of(self, matrix: str) -> Format | None:
         """By its stored name. None is the model's dtype."""
         module = matrix.removesuffix(".weight")

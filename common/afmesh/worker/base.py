@@ -33,7 +33,7 @@ _SIBLING_SECONDS = 30.0  # for workers that the layout promises to show up, befo
 _MULTIPLIED: dict[str | None, str] = {"fp8": "run on FP8 tensor cores", "packed": "are widened inside the kernel"}
 _LACKING = {
     "fp8": "this device has no FP8 tensor cores",
-    "packed": "the CPU's 4-bit kernel needs a C compiler, and float32 or bfloat16",
+    "packed": "the CPU's 4-bit kernel needs a C compiler",
     None: "no kernel reads this format as it is",
 }
 
@@ -47,8 +47,8 @@ class Worker:
     def __init__(self, mesh: Membership, config: WorkerConfig) -> None:
         self.mesh = mesh
         self.config = config
-        self.spec = converted(mesh.spec, mesh.config.quantization)
-        self.layout = Layout.of_mesh(self.spec, mesh.config)
+        self.spec = mesh.spec
+        self.layout = Layout.of_mesh(mesh.spec, mesh.config)
         self.thread = EngineThread()
         self.watchdog = Watchdog()
         self._watching: list[asyncio.Task[None]] = []
@@ -126,14 +126,14 @@ class Worker:
                 raise StartupError(str(error)) from None
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream stays free for the event loop's thread
-        self.kernels = choose_kernels(self.device, getattr(torch, self.dtype))
         config = self.mesh.config
+        spec = converted(self.mesh.spec, config.quantization)
+        self.kernels = choose_kernels(self.device, getattr(torch, self.dtype), spec.quantization)
         if self.row.fp8:
             require_fp8(self.device, "--frame-dtype fp8")
         self.weights = open_weights(self.mesh.source, config.load_format, self.dtype, self.device, config.quantization)
-        formats = converted(self.mesh.spec, config.quantization).quantization.formats
-        self.spec = self.spec.as_held(self.kernels.keeps_fp8, self.kernels.keeps_packed)
-        for name, kernel in dict.fromkeys((own.name.upper(), own.kernel) for own in formats):
+        self.spec = spec.as_held(self.kernels.keeps_fp8, self.kernels.keeps_packed)
+        for name, kernel in dict.fromkeys((own.name.upper(), own.kernel) for own in spec.quantization.formats):
             if all(own.kernel != kernel for own in self.spec.quantization.formats):
                 log.warning("%s, so %s matrices are widened to %s in memory", _LACKING[kernel], name, self.dtype)
             else:

@@ -74,7 +74,7 @@ class MeshConfig(_message.Message):
     ffn_pp: _builtins.int
     colocated: _builtins.bool
     quantization: _builtins.str
-    """"fp8" converts a 16-bit checkpoint while loading."""
+    """"fp8", "mxfp4" or "int4" converts a 16-bit checkpoint while loading."""
     frame_dtype: _builtins.str
     """Of hidden states on their way to the FFN: "auto" or "fp8"."""
     download_dir: _builtins.str

@@ -3,7 +3,7 @@
  * A panel holds its codes [k / 8, WIDTH] as words, then its scales [groups, WIDTH], any zeros [groups, WIDTH] and any
  * factors [WIDTH]. Each span of inputs becomes integers of 23 bits, about float32's precision at the span's largest,
  * and each of those three signed bytes. Within a span all sums are exact.
- * A model in bfloat16 gets 15 bits and two bytes.
+ * A model in 16 bits gets 15 bits and two bytes.
  */
 #include "packed.h"
 

@@ -14,6 +14,8 @@ def tile_for(rows: float, like: torch.Tensor) -> Tile:
     """For so many tokens an expert, with room above that mean: a second tile would widen the weights again."""
     if like.element_size() == 4:
         return Tile(16, 64, 64, 4, 2)
+    if rows <= 0.3:  # so few experts that wider tiles would leave processors idle
+        return Tile(16, 64, 256, 4, 3)
     if rows <= 10:
         return Tile(16, 128, 128, 4, 4)
     if rows <= 22:

@@ -83,7 +83,7 @@ def _take_device(work: Workload, gpu: int | None) -> tuple["torch.device", "Kern
         torch.cuda.set_stream(torch.cuda.Stream())
     if work.fp8_frames:
         require_fp8(device, "--frame-dtype fp8")
-    return device, choose_kernels(device, getattr(torch, work.dtype))
+    return device, choose_kernels(device, getattr(torch, work.dtype), work.spec.quantization)
 
 
 def _measure(

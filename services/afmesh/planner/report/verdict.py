@@ -59,6 +59,8 @@ def notes(
         )
     if cluster.outdated:
         lines.append("The calibration timed an earlier afmesh, whose hops were slower. Pass --calibrate to renew it.")
+    if work.spec.quantization.has_packed and not cluster.calibrated:
+        lines.append("The speed of the 4-bit kernels is assumed. Pass --calibrate on a GPU to measure it.")
     if work.context > work.spec.max_positions:
         lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such a context.")
     for device in (cluster.attention, cluster.ffn)[: 1 + cluster.mixed]:
