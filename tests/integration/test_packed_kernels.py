@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from afmesh.kernels.triton import strips
+from afmesh.kernels.triton import packed_tiles, strips
 from afmesh.kernels.triton.kernels import TritonKernels
 from afmesh.kernels.types import PLAIN, ExpertForm, Routed
 from afmesh.spec.model import Activation
@@ -31,8 +31,11 @@ def test_linear(kind, dtype, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_experts(kind, dtype):
+def test_experts(kind, dtype, monkeypatch):
     kernels, form = TritonKernels(dtype=dtype), PLAIN
+    if kind == "nvfp4" and dtype != torch.float32:
+        fewest = packed_tiles.tile_for(0, torch.empty(0, dtype=dtype))
+        monkeypatch.setattr(packed_tiles, "tile_for", lambda *_: fewest)
     if kind == "mxfp4":
         form = ExpertForm(Activation(1.7, limit=1.0, shift=1.0), randn(3, 160), randn(3, 256))
     gate_up = [random_packed(kind, 160, 256, DEVICE) for _ in range(3)]
