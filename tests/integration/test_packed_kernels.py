@@ -1,6 +1,7 @@
 """The Triton kernels for 4-bit matrices against their twins: on the GPU if there is one, or else interpreted."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +15,11 @@ from support.twins import DEVICE, ON_GPU, REFERENCE, assert_close, randn
 
 # The interpreter has no products of bfloat16, but float32 takes the same bits apart.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+_INTERPRETED = [("mxfp4", torch.float32), ("nvfp4", torch.float16), ("int4", torch.float16), ("gptq", torch.float32)]
+EXPERT_CASES = [
+    pytest.param(*case, marks=() if case in _INTERPRETED else pytest.mark.gpu)
+    for case in product(KINDS, (torch.float32, torch.float16, torch.bfloat16))
+]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -29,8 +35,7 @@ def test_linear(kind, dtype, monkeypatch):
         assert_close(kernels.linear(x, kernels.prepare(weight), bias), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "dtype"), EXPERT_CASES, ids=str)
 def test_experts(kind, dtype, monkeypatch):
     kernels, form = TritonKernels(dtype=dtype), PLAIN
     if kind == "nvfp4" and dtype != torch.float32:

@@ -176,7 +176,8 @@ INLINE void multiply_span(const int span, const int limbs, const Bytes (*values)
 }
 
 INLINE void multiply_rows(const int span, const int limbs, const int fp4, int64_t rows, const Matrix *matrix,
-                          const char *x, const char *panel, int64_t k, const char *ahead, float (*restrict out)[WIDTH]) {
+                          const char *x, const char *panel, int64_t k, const char *ahead,
+                          float (*restrict out)[WIDTH]) {
     const int64_t group = matrix->group, size = scale_bytes(matrix), type = matrix->scales, has_zeros = matrix->zeros;
     const char *scales = panel + k * WIDTH / 2, *zeros = scales + groups_of(matrix, k) * WIDTH * size;
     const int64_t spans = k / span, pace = packed_bytes(matrix, k) / spans + 1;
