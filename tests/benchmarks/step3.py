@@ -20,6 +20,7 @@ from afmesh.models.kv_cache import KvCache
 from afmesh.models.weights import DummyWeights
 from afmesh.spec.families import read_spec
 from afmesh.spec.footprint import shard_bytes
+from afmesh.spec.formats import ALL_FP8
 from afmesh.spec.pools import Pools
 from afmesh.spec.rows import BELLS, LAYER_SHIFT, RowFormat
 from afmesh.spec.shards import Layout
@@ -31,7 +32,8 @@ from benchmarks.shapes import STEP3
 from benchmarks.timing import copy_bandwidth, launched_microseconds, microseconds, show_kernels
 
 GPUS, SEQUENCES, CONTEXT, LAYERS = 16, 128, 4096, 8
-SPEC = replace(read_spec(STEP3), layers=LAYERS, sparse_layers=tuple(range(LAYERS)), fp8=True)
+SPEC = read_spec(STEP3 | {"num_hidden_layers": LAYERS, "moe_layers_enum": list(range(LAYERS))})
+SPEC = replace(SPEC, quantization=ALL_FP8)
 LAYOUT = Layout.of(SPEC, ep=GPUS)
 ROW = RowFormat.of(SPEC, "bfloat16", fp8=True)
 DEVICE = torch.device("cuda", 0)

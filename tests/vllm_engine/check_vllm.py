@@ -26,7 +26,8 @@ pytestmark = pytest.mark.timeout(900)
 LAYERS = 3
 
 
-def test_the_operator_compiles_into_one_graph_that_vllm_splits_around_it():
+def test_the_operator_compiles_into_one_graph_that_vllm_splits_around_it(monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # this process keeps the platform that it finds first
     from vllm.compilation.backends import split_graph
 
     pieces, sent = [], []

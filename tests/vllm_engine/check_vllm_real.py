@@ -52,8 +52,12 @@ def test_granite_equals_unsplit_vllm(granite, flag):
         worker = start_vllm(mesh, *POOL, *((flag, 2) if flag else ()))
         assert client.metrics()["ffn_frames_total"] == 0
         assert answers(client) == expected
-        tokens = client.metrics(member_of(mesh, worker)["id"])["attention_tokens_total"]
-        assert client.metrics()["ffn_tokens_total"] == GRANITE_LAYERS * tokens > 0
+
+        def sent_once():  # a step that ran ahead of the last reply's end may still be in flight
+            tokens = client.metrics(member_of(mesh, worker)["id"])["attention_tokens_total"]
+            return client.metrics()["ffn_tokens_total"] == GRANITE_LAYERS * tokens > 0
+
+        wait_until(sent_once, "the pool to have had each token once")
         memory = [rank.memory_info().rss for rank in ranks_of(worker)]
         print(f"resident MiB: unsplit {whole_bytes >> 20}, each rank {[size >> 20 for size in memory]}")
         assert len(memory) == (2 if flag else 1)

@@ -19,13 +19,15 @@ class GatedDeltaLayer:
         if own.by_key_head:
             widths = own.key_dim, own.key_dim, group * own.value_dim, group * own.value_dim
             wide = [weights.matrix("in_proj_qkvz", rows) for rows in regrouped(own.key_heads, *widths)]
-            gates = [weights.matrix("in_proj_ba", rows) for rows in regrouped(own.key_heads, group, group)]
+            stored = weights.tensor("in_proj_ba.weight")
+            gates = [stored[rows.start : rows.stop] for rows in regrouped(own.key_heads, group, group)]
         else:
-            wide, gates = ([weights.matrix(f"in_proj_{name}") for name in names] for names in (("qkv", "z"), "ba"))
-        # Quantized checkpoints leave the state's gates in 16 bits, and joining them would widen the rest.
-        alike = type(wide[0]) is type(gates[0])
-        self._in = weights.joined(wide + gates if alike else wide)
-        self._gates = None if alike else weights.joined(gates)
+            wide = [weights.matrix(f"in_proj_{name}") for name in ("qkv", "z")]
+            gates = [weights.tensor(f"in_proj_{name}.weight") for name in "ba"]
+        # The state's gates are never quantized here, as an error in a decay adds up. Joined, they would widen the rest.
+        plain = isinstance(wide[0], Tensor)
+        self._in = weights.joined([*wide, *gates] if plain else wide)
+        self._gates = None if plain else weights.joined(gates)
         self._taps = weights.tensor("conv1d.weight")[:, 0].T.contiguous()
         log_rate, bias = (weights.tensor(name, torch.float32) for name in ("A_log", "dt_bias"))
         self._rates = torch.stack([-log_rate.exp(), bias])

@@ -56,7 +56,7 @@ class _Indexer:
         self._top_k = top_k
         self._kernels = weights.kernels
         self._queries = weights.projection("indexer.wq_b")
-        self._in = weights.projection("indexer.wk", "indexer.weights_proj")
+        self._in = weights.joined(weights.tensor(f"indexer.{name}.weight") for name in ("wk", "weights_proj"))
         self._norm = weights.tensor("indexer.k_norm.weight"), weights.tensor("indexer.k_norm.bias")
 
     def pick(self, x: Tensor, low_rank: Tensor, step: Step, cache: Tensor) -> PagedBatch:

@@ -55,6 +55,11 @@ class Mixer(ABC):
     def ropes(self) -> tuple[Rope, ...]:
         return ()
 
+    @property
+    def cache_heads(self) -> int:
+        """The most ways in which tensor parallelism divides its cache. Beyond that, the cache is copied."""
+        return cache.heads if isinstance(cache := self.caches[0], Paged) else self.heads
+
     @abstractmethod
     def traffic(self, context: int, value_bytes: int) -> int:
         """The bytes of cache that one new token moves."""
@@ -148,10 +153,6 @@ class Latent(Attention):
     value_dim: int
     top_k: int = 0  # if set, a token sees only so many others
     indexer: Indexer | None = None  # picks them. A layer without one sees what the layer before saw
-
-    @property
-    def interleaved(self) -> bool:
-        return self.rope.pairing == "neighbours"
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         shapes = self._queries(hidden, self.heads * (self.nope_dim + self.rope.dim)) | {

@@ -126,14 +126,6 @@ class ModelSpec:
         """The last layer's that has any. In a model of several kinds, that is one which sees the whole context."""
         return next(mixer for mixer in reversed(self.mixers) if isinstance(mixer, Attention))
 
-    @property
-    def latent(self) -> Latent | None:
-        return self.attention if isinstance(self.attention, Latent) else None
-
-    @property
-    def clip_qkv(self) -> float:
-        return getattr(self.attention, "clip_qkv", 0.0)
-
     def is_sparse(self, layer: int) -> bool:
         return layer in self.sparse_layers
 

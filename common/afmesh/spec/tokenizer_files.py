@@ -4,6 +4,7 @@ import base64
 import codecs
 import inspect
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.source import ModelSource
 
+log = logging.getLogger(__name__)
+
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADDED = "added_tokens.json"  # which a tokenizer.json includes, so the hub is not asked for it then
+DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"  # a token that stands inside DeepSeek V3.2's tags
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",))
 
 # Byte-level vocabularies spell a printable byte as its Latin-1 character, and number the others from U+0100.
@@ -51,6 +55,9 @@ def load_tokenizer(source: ModelSource) -> Any:
         except Exception as error:  # whatever a damaged file makes the loader raise
             raise StartupError(f"cannot load the tokenizer of {source.name}: {error}") from None
     tokenizer.name_or_path = source.name
+    if not tokenizer.chat_template and DSML in tokenizer.get_added_vocab():
+        log.info("the model has no chat template: afmesh has its own for DeepSeek V3.2")
+        tokenizer.chat_template = Path(__file__).with_name("deepseek_v32.jinja").read_text("utf-8")
     return tokenizer
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from afmesh.planner.config import PlanConfig, PlanError
-from afmesh.spec.mixers import GroupedQuery
-from afmesh.spec.model import ModelSpec
+from afmesh.spec.model import DTYPE_BYTES, ModelSpec
 from afmesh.spec.pools import CacheBytes
 from afmesh.spec.quantization import converted
 from afmesh.spec.rows import RowFormat
@@ -56,10 +55,11 @@ class Workload:
     def cache(self) -> CacheBytes:
         return CacheBytes.of(self.spec, self.kv_dtype)
 
-    @property
-    def kv_heads(self) -> int:
-        """The most ways in which tensor parallelism divides the cache. Beyond that, it is copied."""
-        return attention.kv_heads if isinstance(attention := self.spec.attention, GroupedQuery) else 1
+    def cache_ways(self, slices: int) -> float:
+        """By how much tensor parallelism divides the cache."""
+        size = DTYPE_BYTES[self.kv_dtype]
+        kinds = [(count * mixer.traffic(self.context, size), mixer) for mixer, count in self.spec.mixer_kinds]
+        return sum(own for own, _ in kinds) / sum(own / min(slices, mixer.cache_heads) for own, mixer in kinds)
 
     @property
     def uniform(self) -> bool:

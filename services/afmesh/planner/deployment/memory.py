@@ -71,8 +71,8 @@ def colocated_memory(work: Workload, device: Device, shape: Colocated) -> list[D
     def declared(sequences: int) -> int:
         return colocated_footprint(spec, work.dtype, step_tokens(device, sequences), sequences, shard).total
 
-    ways = min(shape.slices, work.kv_heads)
-    return [DeviceMemory(device, declared, lambda count: pool_bytes(work, device, count) // ways)]
+    ways = work.cache_ways(shape.slices)
+    return [DeviceMemory(device, declared, lambda count: int(pool_bytes(work, device, count) / ways))]
 
 
 def model_bytes(work: Workload, device: Device) -> int:

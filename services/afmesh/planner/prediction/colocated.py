@@ -38,7 +38,7 @@ def colocated_steady_state(work: Workload, cluster: Cluster, shape: Colocated, s
     spec, row, device = work.spec, work.row, device_of(cluster, shape)
     kernels, lanes, ep, tp = device.kernels, min(shape.microbatches, sequences), shape.attention, shape.slices
     tokens, largest = sequences / lanes, layout_of(spec, ep, tp, 1).shards[-1]
-    cache = kernels.cache(longest_context(work, tokens, ep)) / min(tp, work.kv_heads)
+    cache = kernels.cache(longest_context(work, tokens, ep)) / work.cache_ways(tp)
     attend = kernels.layer(tokens) / tp + cache + kernels.layer_gaps
     remote = max(1 - device.per_host / shape.gpus, 0.0)
     byte = max(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from afmesh.router.text.markup import PLAIN_JSON, QWEN_TAGS, CallFormat, Channels, Tags, Thought
+from afmesh.spec.tokenizer_files import DSML
 
 
 def _full_width(text: str) -> str:
@@ -26,7 +27,6 @@ def _parameters(prefix: str) -> Tags:
     return Tags(f"<{prefix}parameter", ' name="', '">', f"</{prefix}parameter>", f"</{prefix}invoke>")
 
 
-DSML = _full_width("|DSML|")  # a token that stands inside DeepSeek V3.2's tags
 _DEEPSEEK = ("<|tool~calls~begin|>", "<|tool~calls~end|>")
 _ANALYSIS = "<|channel|>analysis<|message|>"
 

@@ -3,14 +3,13 @@
 import inspect
 import logging
 import re
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from afmesh.router.internal.chat import CallableTools, Chat
 from afmesh.router.internal.validation import Json
-from afmesh.router.text.formats import DSML, format_of
+from afmesh.router.text.formats import format_of
 from afmesh.router.text.history import History
 from afmesh.router.text.markup import PLAIN_JSON, Markup, Reasoning, Thought
 from afmesh.runtime.errors import InvalidRequest, StartupError
@@ -28,9 +27,6 @@ class ChatTemplate:
         if given is not None:
             tokenizer.chat_template = read_template(given)
             self._check_syntax()
-        elif not tokenizer.chat_template and DSML in tokenizer.get_added_vocab():
-            log.info("the model has no chat template: using afmesh's own for DeepSeek V3.2")
-            tokenizer.chat_template = Path(__file__).with_name("deepseek_v32.jinja").read_text("utf-8")
         own = tokenizer.chat_template or ""
         self._source: str = "".join(own.values()) if isinstance(own, dict) else own
         self._format = format_of(self._source)
