@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -163,7 +164,9 @@ def gpu_processes():
         pytest.param(signal.SIGKILL, "is serving", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_nothing_outlives_the_launcher(model, tmp_path, number, stage, device):
+def test_nothing_outlives_the_launcher(model, request, number, stage, device):
+    tmp_path = Path(tempfile.mkdtemp())  # a short path, as MPS puts sockets there
+    request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     port, mark = free_port(), {"TMPDIR": str(tmp_path)}  # every descendant inherits it, daemons too
     flags = ("--port", port, "--grpc-port", 0, "--attention-device", device, "--ffn-device", device, *SMALL)
 

@@ -16,8 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
 @pytest.mark.parametrize(("transport", "experts"), [("auto", 1), ("ucx", 2)])
 def test_whole_steps_are_graphs_and_survive_the_pools_faults(model, transport, experts):
-    exact = {"TRITON_F32_DEFAULT": "ieee"}  # or vLLM's attention would multiply in TF32
-    with HandMadeMesh(model, "--dtype", "float32", "--ffn-ep", experts, device="cuda", env=exact) as mesh:
+    with HandMadeMesh(model, "--dtype", "float32", "--ffn-ep", experts, device="cuda") as mesh:
         client, link = mesh.client, ("--transport", transport)
         mesh.start("registry"), mesh.start("router")
         for _ in range(2 * experts):

@@ -1,4 +1,4 @@
-"""Tile sizes for 4-bit matrices. They follow from registers and shared memory, and have not been timed.
+"""Tile sizes for 4-bit matrices, timed on an H200.
 
 `rows` counts tokens, and `columns` a matrix's rows, those of gate and up together.
 tests/benchmarks/four_bits.py ranks them.
@@ -17,9 +17,9 @@ def tile_for(rows: float, like: torch.Tensor) -> Tile:
     if rows <= 0.3:  # so few experts that wider tiles would leave processors idle
         return Tile(16, 64, 256, 4, 3)
     if rows <= 10:
-        return Tile(16, 128, 128, 4, 4)
+        return Tile(16, 128, 64, 4, 5)
     if rows <= 22:
-        return Tile(32, 128, 128, 4, 3)
+        return Tile(32, 128, 64, 4, 4)
     if rows <= 96 or not tiles.has_tma(like.device):
         return Tile(64, 128, 64, 4, 4)
     return Tile(128, 128, 64, 4, 4)

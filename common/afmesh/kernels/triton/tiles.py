@@ -1,6 +1,6 @@
-"""Tile sizes by shape, timed on an H100. Nothing is tuned at start-up.
+"""Tile sizes by shape, timed on an H100 or H200. Nothing is tuned at start-up.
 
-tests/benchmarks/tune.py ranks those for experts and for heads up to 128 wide.
+tests/benchmarks/tune.py ranks those for experts and for heads up to 128 wide, and mixers.py those of other mixers.
 """
 
 import functools
@@ -46,6 +46,8 @@ def expert_tiles(pairs: int, experts: int, like: torch.Tensor) -> tuple[Tile, Ti
         return tile, tile
     if pairs <= 16:
         return Tile(16, 16, 256, 2, 4), Tile(16, 64, 128, 4, 4)
+    if rows <= 8 and like.shape[-1] <= 512:  # a short sum, so each program takes more columns
+        return Tile(16, 64, 128, 4, 3), Tile(16, 128, 128, 4, 3)
     if rows <= 8:
         return Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)
     if rows <= 20:

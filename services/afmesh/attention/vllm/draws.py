@@ -39,6 +39,13 @@ class Draws(NamedTuple):
         adjustments = _adjustments(processed, len(keys), width) if processed else []
         return cls(keys, settings, positions, adjustments) if keys else None
 
+    @classmethod
+    def warm_up(cls, width: int, device: torch.device, kernels: Kernels) -> None:
+        """Or the first request that samples would hold up the others while its kernels compile."""
+        for adjustments in ([], _adjustments({}, 1, width)):
+            draws = cls([""], [SamplingSettings(temperature=1.0)], [0], adjustments)
+            draws.force(torch.zeros((1, width), device=device), {"": 0}, kernels)
+
     def force(self, logits: Tensor, row_of: Mapping[str, int], kernels: Kernels) -> None:
         """Leaves only the drawn token in each of its rows. Nothing here waits for the device."""
 

@@ -151,6 +151,7 @@ class Chooser(LogitsProcessor):
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._kernels = choose_kernels(device, torch.float32)
+        Draws.warm_up(vllm_config.model_config.get_vocab_size(), device, self._kernels)
         self._keys: dict[int, str] = {}  # by row
 
     def is_argmax_invariant(self) -> bool:

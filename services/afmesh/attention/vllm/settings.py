@@ -40,6 +40,7 @@ _DEFAULTS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each worker of a host would claim all its cores
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_NO_USAGE_STATS": "1",
+    "TRITON_F32_DEFAULT": "ieee",  # or in float32 its attention would multiply in TF32, and change tokens
     # All ranks are on this host.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
