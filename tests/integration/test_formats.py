@@ -72,8 +72,8 @@ def test_a_shard_reads_only_its_part_and_holds_what_it_declares(pair, kind):
     class Counting(Checkpoint):
         bytes = 0
 
-        def _view(self, *arguments):
-            self.bytes += (values := super()._view(*arguments)).nbytes
+        def _view(self, *arguments, **options):
+            self.bytes += (values := super()._view(*arguments, **options)).nbytes
             return values
 
     source = ModelSource(pair(kind)[0])

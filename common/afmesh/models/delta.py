@@ -5,6 +5,7 @@ from torch import Tensor
 
 from afmesh.models.kv_cache import Step
 from afmesh.models.layer_weights import LayerWeights, regrouped
+from afmesh.models.unpacking import as_slice
 from afmesh.spec.mixers import GatedDelta
 
 
@@ -20,7 +21,7 @@ class GatedDeltaLayer:
             widths = own.key_dim, own.key_dim, group * own.value_dim, group * own.value_dim
             wide = [weights.matrix("in_proj_qkvz", rows) for rows in regrouped(own.key_heads, *widths)]
             stored = weights.tensor("in_proj_ba.weight")
-            gates = [stored[rows.start : rows.stop] for rows in regrouped(own.key_heads, group, group)]
+            gates = [stored[as_slice(rows)] for rows in regrouped(own.key_heads, group, group)]
         else:
             wide = [weights.matrix(f"in_proj_{name}") for name in ("qkv", "z")]
             gates = [weights.tensor(f"in_proj_{name}.weight") for name in "ba"]

@@ -79,7 +79,7 @@ class FfnWeights:
 
         def read(projection: int, width: int, span: range) -> Tensor:
             name = self._prefix + names.expert_bias.format(projection=names.projections[projection])
-            part = (slice(own.start, own.stop) for own in (shard.experts, span))
+            part = as_slice(shard.experts), as_slice(span)
             return self._reader.weights.read(name, (spec.experts, width), *part, dtype=torch.float32)
 
         both = read(_GATE, 2 * spec.expert_width, range(2 * self._columns.start, 2 * self._columns.stop))

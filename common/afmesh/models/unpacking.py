@@ -8,13 +8,12 @@ from torch import Tensor
 from afmesh.kernels import fp8, packed
 from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.packed import Packed
-from afmesh.models.weights import Weights
+from afmesh.models.weights import FLOATS, Weights
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.formats import Format, Piece, held_group
 from afmesh.spec.sizes import FP8_BLOCK
 
 _EVENS_FIRST = [0, 4, 1, 5, 2, 6, 3, 7]  # where each value lies in such a word
-_FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 def as_slice(span: range, origin: int = 0) -> slice:
@@ -72,7 +71,7 @@ class StoredMatrix:
 
     def _scales(self, rows: range, columns: range, height: int, width: int) -> Tensor:
         """One for each block of that size, which must lie within one of the format's."""
-        piece, rest = self.format.scales, (torch.uint8, fp8.DTYPE) if self.format.element == "fp4" else _FLOATS
+        piece, rest = self.format.scales, (torch.uint8, fp8.DTYPE) if self.format.element == "fp4" else FLOATS
         scales = self._entries(piece, rows, columns, torch.float8_e8m0fnu, *rest)
         if scales.dtype == fp8.DTYPE:
             scales = scales.bfloat16()  # which loses nothing
@@ -93,7 +92,7 @@ class StoredMatrix:
     def _factors(self, rows: range) -> Tensor | None:
         if (piece := self.format.factor) is None:
             return None
-        factor = self._entries(piece, rows, range(1), *_FLOATS).float().view(1)
+        factor = self._entries(piece, rows, range(1), *FLOATS).float().view(1)
         return (1 / factor if self.format.factor_divides else factor).expand(len(rows))
 
     def order(self) -> Tensor | None:

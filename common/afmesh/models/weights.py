@@ -30,7 +30,7 @@ from afmesh.spec.tensors import EMBEDDINGS, HEAD, names_in, stored_name, tables_
 log = logging.getLogger(__name__)
 
 Part = int | slice
-_FLOATS = torch.float32, torch.float16, torch.bfloat16
+FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 class Weights(ABC):
@@ -139,12 +139,14 @@ class Checkpoint(Weights):
     def stored_format(self, name: str) -> Format | None:
         return self._spec.quantization.stored_format(stored_name(self._names, name), self._listed)
 
-    def _view(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
-        """Copy it: a view would keep the whole file mapped."""
+    def _view(
+        self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part, exactly: bool = False
+    ) -> Tensor:
+        """Copy it: a view would keep the whole file mapped. `exactly`: sizes of one count in the shape."""
         stored = self._stored(name)
         if (found := tuple(stored.get_shape())) == shape:
             values: Tensor = stored[part or slice(None)]
-        elif dtypes is not _FLOATS and squeezed(found) == squeezed(shape):
+        elif not exactly and squeezed(found) == squeezed(shape):
             values = stored[...].view(shape)[part]
         else:
             raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
@@ -154,7 +156,7 @@ class Checkpoint(Weights):
         return values
 
     def read(self, name: str, shape: tuple[int, ...], *part: Part, dtype: torch.dtype | None = None) -> Tensor:
-        values = self._view(name, shape, _FLOATS, *part)
+        values = self._view(name, shape, FLOATS, *part, exactly=True)
         return values.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def read_stored(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
