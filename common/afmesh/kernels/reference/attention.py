@@ -96,10 +96,11 @@ def attend(
             mask = q.new_zeros(1, length) if length < 32 or sinks is not None else None
         else:
             queries = q[rows].transpose(0, 1)[None]
-            behind = batch.positions[rows, None] - torch.arange(begin, begin + length, device=q.device)
-            mask = q.new_zeros(behind.shape).masked_fill_(
-                (behind < 0) | (behind >= (batch.window or 2**30)), -torch.inf
-            )
+            at, positions = torch.arange(begin, begin + length, device=q.device), batch.positions[rows, None]
+            unseen = at > positions
+            if batch.window:
+                unseen |= at <= positions - batch.window
+            mask = q.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
         if sinks is not None and mask is not None:  # by one more column, as a mask for each head would be huge
             own = (sinks / scale).to(q.dtype).view(1, queries.shape[1], -1, 1).expand(*queries.shape[:3], 1)
             queries, held, mask = torch.cat([queries, own], -1), F.pad(held, (0, 1, 0, 1)), F.pad(mask, (0, 1))
