@@ -13,7 +13,8 @@ typedef struct {
 static Shape shape;
 static Worker *attention[SENDERS], *ffn[MAX_SHARDS];
 static Driver drivers[SENDERS * LANES];
-static atomic_int unfinished, reopened;
+static atomic_int unfinished, reopened, routed;
+static atomic_bool started;
 static atomic_bool calm; // no more links will be made to fail
 
 static Worker *ffn_of(const Driver *driver, uint32_t shard) {
@@ -54,6 +55,8 @@ static void *drive(void *argument) {
     seed_thread(1 + (uint64_t)(driver - drivers));
     for (uint32_t shard = 0; shard < shape.stages * shape.width; shard++)
         route(driver, (int)shard, ffn_of(driver, shard));
+    routed++;
+    AWAIT(started);
     for (int steps = 0; unfinished;) {
         mend(driver);
         if (random_step(driver) && calm && ++steps == STEPS) unfinished--;
@@ -74,9 +77,19 @@ static void cause_fault(void) {
     if (worker->setup.batch) afm_history(worker->loop, frames), afm_visits(worker->loop, visits);
 }
 
+// Senders that begin apart often never meet in a layer.
+static void start_together(uint32_t lanes) {
+    AWAIT(routed == (int)lanes);
+    lock(ffn[0]->loop);
+    started = true;
+    usleep(20000);
+    unlock(ffn[0]->loop);
+}
+
 static void run_mesh(Kind kind, Shape asked) {
     shape = asked;
     calm = !shape.faulty;
+    started = !shape.crossed;
     unfinished = (int)(shape.senders * shape.lanes);
     uint32_t shards = shape.stages * shape.width, layers = LAYERS / shape.stages, lanes = shape.senders * shape.lanes;
     for (uint32_t i = 0; i < shards; i++) ffn[i] = ffn_start(kind, (int)i, i / shape.width * layers, layers);
@@ -89,6 +102,7 @@ static void run_mesh(Kind kind, Shape asked) {
         drivers[i] = (Driver){.worker = attention[i / shape.lanes], .lane = i % shape.lanes};
         pthread_create(&threads[i], NULL, drive, &drivers[i]);
     }
+    if (!started) start_together(lanes);
     for (time_t began = time(NULL); shape.faulty && reopened < FAULTS; cause_fault()) CHECK(time(NULL) < began + 120);
     calm = true;
     AWAIT(!unfinished);
