@@ -22,6 +22,7 @@ LONGEST = [
     "operations",
     "faults",
     "restarts",
+    "resizing",
     "real_models",
     "seeing",
     "tools",
@@ -107,3 +108,18 @@ def dtype(request):
     """For a test of kernels."""
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def true_rounding_to_fp8(monkeypatch):
+    """Triton's interpreter drops the carry when a value rounds up to a power of two. GPUs do not."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def mended(values, source, target, rounding):
+        if target.is_fp8() and source.is_fp32():
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return convert(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", mended)

@@ -21,9 +21,9 @@ from afmesh.models.weights import DummyWeights
 from afmesh.spec.families import read_spec
 from afmesh.spec.footprint import shard_bytes
 from afmesh.spec.formats import ALL_FP8
+from afmesh.spec.placement import Placement
 from afmesh.spec.pools import Pools
 from afmesh.spec.rows import BELLS, LAYER_SHIFT, RowFormat
-from afmesh.spec.shards import Layout
 from afmesh.transport import cuda
 from afmesh.transport.slots import Slots
 from benchmarks.kernels import KERNELS, paged_batch, randn
@@ -34,7 +34,7 @@ from benchmarks.timing import copy_bandwidth, launched_microseconds, microsecond
 GPUS, SEQUENCES, CONTEXT, LAYERS = 16, 128, 4096, 8
 SPEC = read_spec(STEP3 | {"num_hidden_layers": LAYERS, "moe_layers_enum": list(range(LAYERS))})
 SPEC = replace(SPEC, quantization=ALL_FP8)
-LAYOUT = Layout.of(SPEC, ep=GPUS)
+PLACEMENT = Placement.of(SPEC, ep=GPUS)
 ROW = RowFormat.of(SPEC, "bfloat16", fp8=True)
 DEVICE = torch.device("cuda", 0)
 
@@ -42,15 +42,14 @@ DEVICE = torch.device("cuda", 0)
 class Port:
     """Sends frames and adds up replies as a route does, but does not wait in between."""
 
-    copies = GPUS
-
     def __init__(self):
-        slots = [Slots.allocate(ROW, SEQUENCES, on_gpu=True, in_gpu_memory=True) for _ in LAYOUT.shards]
+        slots = [Slots.allocate(ROW, SEQUENCES, on_gpu=True, in_gpu_memory=True) for _ in PLACEMENT.shards]
         self.addresses = [(own.frame_address, own.frame_address + own.reply_offset) for own in slots]
         self.words = torch.zeros(BELLS + GPUS, dtype=torch.int64, pin_memory=True)
-        served = [(ids.start, ids.stop) for ids in (shard.served_ids(True) for shard in LAYOUT.shards)]
-        served, packed = (torch.tensor(values, dtype=torch.int32, device=DEVICE) for values in (served, [0]))
-        self._to = frames.Targets(served, torch.tensor(self.addresses, device=DEVICE), self.words.data_ptr(), packed)
+        tables = frames.Tables(PLACEMENT, GPUS, SEQUENCES, DEVICE)
+        for place, addresses in enumerate(self.addresses):
+            tables.point_at(0, place, *addresses)
+        self._to = tables.targets(0, 0, self.words.data_ptr())
         self._buffers = routed_buffers(ROW, SEQUENCES, DEVICE)
 
     def outbox(self, layer, tokens):
@@ -58,12 +57,13 @@ class Port:
 
     def exchange(self, layer, routed, count):
         yield from ()
-        return frames.combine(self._to, frames.send(routed, count, count, 0, self._to, ROW), count, routed.hidden)
+        frames.send(routed, count, count, 0, self._to, ROW)
+        return frames.combine(self._to, routed.hidden)
 
 
 def attention_stage(weights):
     """Returns what takes random tokens through all layers, given a port."""
-    decoder, batch = Decoder(SPEC, weights, KERNELS, LAYOUT), paged_batch(SEQUENCES, CONTEXT)
+    decoder, batch = Decoder(SPEC, weights, KERNELS), paged_batch(SEQUENCES, CONTEXT)
     cache = KvCache.allocate(SPEC, Pools(SEQUENCES * CONTEXT // PAGE), CONTEXT, "fp8", DEVICE)
     for [layer] in cache.layers:
         layer.copy_(randn(layer.shape))
@@ -83,7 +83,7 @@ def ffn_stage(weights, attention):
     for port in ports:
         attention(port, new_tokens=True)
     torch.cuda.synchronize()
-    for shard in LAYOUT.shards:
+    for shard in PLACEMENT.shards:
         started = {}  # in place of the loop
         sidecar = SimpleNamespace(row=ROW, done_address=ports[0].words.data_ptr(), start=started.__setitem__)
         executor = DeviceExecutor(FfnShard(SPEC, shard, weights, KERNELS), sidecar, graphs=True)
@@ -112,7 +112,7 @@ def main():
     for ffn, rows in ffn_stage(weights, attention):
         times[launched_microseconds(ffn) / LAYERS] = rows
     spread = f"{min(times):.0f} to {max(times):.0f} for shards with {min(times.values())} to {max(times.values())} rows"
-    floor = shard_bytes(SPEC, LAYOUT.shards[0], "bfloat16") / LAYERS / bandwidth
+    floor = shard_bytes(SPEC, PLACEMENT.shards[0], "bfloat16") / LAYERS / bandwidth
     row("FFN", f"{sum(times) / len(times):.0f}; {spread}", f"{floor:.0f}")
     show_kernels("attention", lambda: attention(port), LAYERS)
     show_kernels("FFN", ffn, LAYERS)

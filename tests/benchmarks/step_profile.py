@@ -33,7 +33,7 @@ def main(name="qwen3-30b-a3b"):
     pools = costs.divide(costs.needed(2 * STREAMS, BUDGET, 1200), 2 * STREAMS, BUDGET, 4096)
     weights, kernels = DummyWeights(torch.bfloat16, device), choose_kernels(device, torch.bfloat16)
     decoder, shard = (
-        Decoder(spec, weights, kernels, Layout.of(spec)),
+        Decoder(spec, weights, kernels),
         FfnShard(spec, Layout.of(spec).shards[0], weights, kernels),
     )
     cache = KvCache.allocate(spec, pools, 4096, "bfloat16", weights.device)

@@ -53,7 +53,7 @@ def ffn_outputs(folder, kernels, sizes=(1, 1, 1), option="", load_format="auto")
     for shard in Layout.of(spec, *sizes).shards:
         held = FfnShard(spec, shard, weights, kernels)
         for layer in shard.layers:
-            count = len(shard.experts) * spec.is_sparse(layer) if shard.ep_rank else len(held.served_ids(layer))
+            count = len(shard.experts) * spec.is_sparse(layer) if shard.ep_rank else len(held.layers[layer].ids)
             chosen = torch.arange(count, dtype=torch.int32).repeat(3, 1)
             total[layer] += held.forward(layer, Routed(hidden, chosen, torch.ones(3, count))) if count else 0
     return total

@@ -5,32 +5,20 @@ from itertools import accumulate, product
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from afmesh.kernels import fp8
-from afmesh.kernels.rows import decode_fp8, routed_buffers, view_rows
-from afmesh.kernels.triton import frames, tiles
+from afmesh.kernels.rows import routed_buffers
+from afmesh.kernels.triton import tiles
 from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, Rotary, Routed, Sampling
 from afmesh.spec.model import SWIGLU, Activation, Gating
-from afmesh.spec.rows import ANSWERED, BELLS, RowFormat, label
-from afmesh.transport.slots import Slots
+from afmesh.spec.rows import RowFormat
 from support import paging
 from support.twins import DEVICE, FP8_ERROR, ON_GPU, REFERENCE, TRITON, assert_close, ints, paged_batch, randn
 
 gpu = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def true_rounding_to_fp8(monkeypatch):
-    """Triton's interpreter drops the carry when a value rounds up to a power of two. GPUs do not."""
-    convert = interpreter._convert_float
-
-    def mended(values, source, target, rounding):
-        if target.is_fp8() and source.is_fp32():
-            return torch.tensor(values).to(fp8.DTYPE).view(torch.uint8).numpy()
-        return convert(values, source, target, rounding)
-
-    monkeypatch.setattr(interpreter, "_convert_float", mended)
+pytestmark = pytest.mark.usefixtures("true_rounding_to_fp8")
 
 
 @pytest.mark.parametrize("width", [96, 2048])
@@ -176,8 +164,7 @@ def test_gate(dtype, experts, top_k, rule, pieces, shared_logit):
         torch.stack([torch.randperm(experts + 1, device=DEVICE) - 128 for _ in range(6)]).div(32).to(dtype)
     )  # no ties
     bias = randn(experts, scale=0.2) - 1 if rule.sigmoid else None  # merits on both sides of zero
-    ids = torch.randperm(2 * experts, device=DEVICE).int().view(-1, 2) if pieces else None
-    gate = Gate(rule, experts, top_k, bias, ids, shared_logit, randn(experts) if experts == 7 else None)
+    gate = Gate(rule, experts, top_k, bias, shared_logit, randn(experts) if experts == 7 else None)
     actual, expected = (routed_buffers(RowFormat(16, top_k + pieces, "float32"), 6, DEVICE) for _ in range(2))
     REFERENCE.gate(logits, ints([4]), gate, expected)
     TRITON.gate(logits, ints([4]), gate, actual)
@@ -383,51 +370,3 @@ def test_adjust(dtype, width):
     torch.testing.assert_close(TRITON.adjust(logits, given), expected)
     assert expected[1, :32].isfinite().nonzero().flatten().tolist() == [0, 31]
     assert expected[3].equal(logits[3].float())
-
-
-@pytest.mark.parametrize("narrow", [False, True], ids=["", "fp8"])
-@pytest.mark.parametrize("served", [[range(2), range(2, 5), range(6, 7)], [range(5)] * 2], ids=["ep", "tp"])
-def test_frames_reach_the_shards_that_need_them_and_come_back_summed(dtype, narrow, served):
-    """The whole way of a token: send, gather, scatter, answer, combine. Each shard doubles its part."""
-    row, tokens = RowFormat(1104, 2, str(dtype).removeprefix("torch."), narrow), 9
-    routed = random_routed(tokens, row.width, 5, 2, dtype)
-    routed = routed._replace(hidden=rounded(routed.hidden))
-    routed.experts[:, 0].clamp_(min=0)
-    routed.experts[-1] = -1  # padding
-    count, sliced = ints([tokens - 1]), served[0] == served[1]
-    words = torch.full((BELLS + 4,), -1, pin_memory=ON_GPU)
-    slots = [Slots.allocate(row, 16, ON_GPU, ON_GPU and index != 1) for index in range(len(served))]
-    addresses = [(own.frame_address, own.frame_address + own.reply_offset) for own in slots]
-    ids = None if sliced else ints([(own.start, own.stop) for own in served])
-    to = frames.Targets(ids, torch.tensor(addresses, device=DEVICE), words.data_ptr(), ints([0]))
-
-    frames.send(routed._replace(experts=torch.full_like(routed.experts, -1)), ints([0]), ints([4]), 0, to, row)
-    assert to.packed.item() == 0
-    assert words[[ANSWERED, BELLS]].tolist() == [label(4, 0) | 1, -1]  # all padding: no bell, and no wait
-
-    rows = frames.send(routed, count, ints([5]), label(0, 3), to, row)
-    goes = [[any(expert in ids for expert in chosen) for chosen in routed.experts.tolist()] for ids in served]
-    needed = list(map(sum, goes))
-    assert to.packed.item() == 0
-    assert words[ANSWERED] == 0
-    assert words[BELLS:].tolist() == [label(5, 3) | size for size in needed] + [-1] * (4 - len(served))
-    in_host_memory = torch.frombuffer(slots[1].host.bytes, dtype=torch.uint8)[: needed[1] * row.bytes]
-    hidden = view_rows(row, in_host_memory).hidden
-    assert (decode_fp8(row, hidden) if narrow else hidden).equal(routed.hidden.cpu()[goes[1]])
-
-    for own, ids, size in zip(addresses[:2], served, needed, strict=False):
-        table = torch.zeros(8, 3, dtype=torch.int64, device=DEVICE)
-        table[0] = torch.tensor([size, *own])
-        batch, targets = routed_buffers(row, 12, DEVICE), torch.empty(12, dtype=torch.int64, device=DEVICE)
-        frames.gather(table, ids, row, batch, targets)
-        frames.scatter((batch.hidden[:, None] * batch.weights[..., None] * 2).to(dtype), batch.experts, targets)
-        words[1] = 0
-        frames.answer(words[1:].data_ptr(), ON_GPU)
-        assert batch.experts.max() < len(ids)
-        assert words[1] == 1
-
-    out = frames.combine(to, rows, count, randn(tokens, row.width, dtype=dtype))
-    weights = (routed.weights * (routed.experts >= 0)).sum(1, keepdim=True)
-    assert_close(out, routed.hidden.float() * (4 if sliced else 2) * weights)
-    for own in slots:
-        own.release()

@@ -263,7 +263,9 @@ def test_a_shards_bytes_are_those_of_its_layers(config):
     spec = work.spec
     for shard in Layout.of(spec, 5 if spec.experts else 1, 3, 2).shards:
         widths = [
-            len(shard.columns(spec.ffn_width(i))) * len(shard.served_ids(spec.is_sparse(i))) for i in shard.layers
+            len(shard.columns(spec.ffn_width(i)))
+            * (len(shard.experts) + spec.shared_pieces if spec.is_sparse(i) else 1)
+            for i in shard.layers
         ]
         assert shard_bytes(spec, shard, work.dtype) == 2 * 3 * spec.hidden_size * sum(widths)
 

@@ -23,8 +23,8 @@ def start_mesh(mesh, attention=1, ffn=1, router_flags=(), attention_flags=(), wo
 
 
 @contextlib.contextmanager
-def undisturbed(client, model):
-    """All through the block, streams give transformers' text, /health is 200, and no step is run again."""
+def unharmed(client, model):
+    """All through the block, streams give transformers' text."""
     prompts = random_prompts(5, 30, 70)
     expected = [reference(model).greedy(prompt, 40) for prompt in prompts]
 
@@ -33,11 +33,19 @@ def undisturbed(client, model):
         assert [stream.outcome()[0] for stream in streams] == expected
         begun.set()
 
+    with meanwhile(load):
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed(client, model):
+    """Besides that, /health is 200 and no step is run again."""
+
     def probe(begun, done):
         assert client.healthy()
         begun.set(), done.wait(0.02)
 
-    with meanwhile(load), meanwhile(probe):
+    with unharmed(client, model), meanwhile(probe):
         yield
     metrics = client.metrics()
     assert metrics["attention_retried_steps_total"] == metrics["router_failovers_total"] == 0

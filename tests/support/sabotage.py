@@ -6,9 +6,13 @@ cuda_error      SIGUSR2 has a kernel fail.
 unreachable     It joins with an address at which nobody listens.
 deaf            It accepts links, but no frame ever arrives.
 brief_drain,S   It drains for S seconds.
+held_move,N     Its Nth change of a layer waits for SIGUSR2.
+cut_off         SIGUSR2 parts it from the registry, and the next lets it return.
 """
 
+import asyncio
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -87,6 +91,35 @@ def brief_drain(seconds):
     from afmesh.ffn import worker
 
     worker.DRAIN_SECONDS = float(seconds)
+
+
+def held_move(count):
+    from afmesh.ffn.holdings import Holdings
+
+    released, changes = threading.Event(), itertools.count(1)
+    signal.signal(signal.SIGUSR2, lambda *_: released.set())
+
+    async def rebuild(*arguments, stock=Holdings._rebuild):
+        if next(changes) == int(count):
+            print("the fault has fired", file=sys.stderr, flush=True)
+            await asyncio.to_thread(released.wait)
+        await stock(*arguments)
+
+    Holdings._rebuild = rebuild
+
+
+def cut_off():
+    from afmesh.membership.client import Membership
+    from afmesh.runtime.lifecycle import first_of
+
+    async def keep_lease(*arguments, stock=Membership._keep_lease):
+        signals = asyncio.Queue()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, signals.put_nowait, None)
+        while True:
+            await first_of(stock(*arguments), signals.get())
+            await signals.get()
+
+    Membership._keep_lease = keep_lease
 
 
 def prepare():

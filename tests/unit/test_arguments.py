@@ -70,11 +70,11 @@ def test_flags_mean_what_they_do_in_vllm(flags, expected):
 
 def test_a_flag_without_meaning_gets_a_line():
     flags = "--trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes --reasoning_parser qwen3 -O3"
-    values, remarks = parse(f"{flags} --no-enable-eplb --enable-expert-parallel m")
+    values, remarks = parse(f"{flags} --enable-expert-parallel m")
     assert values == {"name": "m"}
     assert [remark.partition(" has no effect")[0] for remark in remarks] == [
         "--trust-remote-code", "--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser",
-        "--optimization-level", "--no-enable-eplb", "--enable-expert-parallel",
+        "--optimization-level", "--enable-expert-parallel",
     ]  # fmt: skip
 
 
@@ -91,7 +91,7 @@ def test_no_flag_of_afmesh_is_listed_as_foreign():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--hf-token t --enable-eplb", ["--hf-token cannot be", "HF_TOKEN", "--ffn-replicas"]),
+        ("--hf-token t --eplb-window-size 5", ["--hf-token cannot be", "HF_TOKEN", "--eplb-config"]),
         ("--speculative-config.method mtp", ["--speculative-config cannot be honoured"]),
         ("--kv-cache-dtype fp8_e5m2", ["'fp8'"]),
         ("--max-model-len 32x", ["--max-model-len"]),

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afmesh.membership.client import gpus_of
-from afmesh.membership.holders import has_successor, planned_moves
+from afmesh.membership.holders import has_successor, planned_moves, surplus
 from afmesh.membership.identity import PROTOCOL, identity_of
 from afmesh.membership.replicas import choose_replica
 from afmesh.registry.roster import Refused, Roster
@@ -76,6 +76,10 @@ def test_a_newcomer_gets_the_shard_of_the_oldest_worker_unless_it_names_one():
         admit(registry, "ffn", Member(role="ffn", shard=3, pinned=True))
 
 
+def sized(shards, replicas=1):
+    return MeshConfig(ffn_ep=shards, ffn_tp=1, ffn_pp=1, ffn_replicas=replicas)
+
+
 def holders(*described):
     """Oldest first. Each is a shard, then d for draining, l for loading, p for pinned, and > with where it moves."""
     return [
@@ -105,26 +109,45 @@ def holders(*described):
     ],
 )
 def test_only_a_surplus_worker_moves_and_only_where_it_is_needed(described, moves):
-    assert planned_moves(holders(*described.split()), 2) == moves
+    assert planned_moves(holders(*described.split()), sized(2)) == moves
 
 
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from([f"{shard}{state}" for shard in range(4) for state in ("", "d", "l")]), max_size=12))
 def test_moves_even_the_shards_out_and_none_follows_them(described):
     workers = holders(*described)
-    moves = planned_moves(workers, 4)
+    moves = planned_moves(workers, sized(4))
     staying = [worker for worker in workers if worker.state != "draining"]
     for worker in staying:
         worker.shard = moves.get(worker.id, worker.shard)
     counts = [sum(worker.shard == shard for worker in staying) for shard in range(4)]
     assert max(counts) - min(counts) <= 1
-    assert not planned_moves(workers, 4)
+    assert not planned_moves(workers, sized(4))
+
+
+@pytest.mark.parametrize(
+    ("described", "replicas", "in_use", "moves", "unneeded"),
+    [
+        ("0 1 2", 1, 3, {}, []),
+        ("0 1 2", 1, 2, {}, ["2"]),
+        ("0d 1 2", 1, 2, {"2": 0}, []),
+        ("0d 1 1 2", 1, 2, {"3": 0}, ["2"]),
+        ("0 1 2 3", 2, 2, {"3": 0, "2": 1}, []),
+        ("0 0 0 1l 1", 1, 2, {}, ["1", "2"]),
+        ("0 0 0", 1, 1, {"2": 1}, ["1"]),
+        ("0d 1 2p", 1, 2, {}, ["2"]),
+    ],
+)
+def test_workers_of_a_mesh_that_shrinks_fill_its_gaps_and_the_rest_can_go(described, replicas, in_use, moves, unneeded):
+    workers, config = holders(*described.split()), sized(2, replicas)
+    assert planned_moves(workers, config) == moves
+    assert [worker.id for worker in surplus(workers, config, in_use)] == unneeded
 
 
 def test_a_draining_worker_knows_whether_another_is_on_its_way():
     for described, expected in [("0d 1", False), ("0d 1 1", True), ("0d 1 0l", True), ("0d 1p 1p", False)]:
         workers = holders(*described.split())
-        assert has_successor(workers[0], workers, 2) == expected
+        assert has_successor(workers[0], workers, sized(2)) == expected
 
 
 def test_weights_must_agree_wherever_two_members_have_read_the_same():

@@ -169,7 +169,7 @@ class Recording(Checkpoint):
 def test_every_value_is_read_by_exactly_one_worker(checkpoint, family, sizes):
     folder = checkpoint(family)
     spec, weights = ModelSource(folder).spec(), Recording(folder)
-    Decoder(spec, weights, Kernels(), Layout.of(spec))
+    Decoder(spec, weights, Kernels())
     for shard in Layout.of(spec, *sizes).shards:
         before = sum(weights.values.values())
         FfnShard(spec, shard, weights, Kernels())
@@ -185,7 +185,7 @@ def test_every_value_is_read_by_exactly_one_worker(checkpoint, family, sizes):
 def test_the_tensors_that_are_checked_are_those_that_are_read(checkpoint, family):
     source = ModelSource(checkpoint(family))
     spec, weights, stored = source.spec(), Recording(source.name), stored_shapes(source)
-    Decoder(spec, weights, Kernels(), Layout.of(spec))
+    Decoder(spec, weights, Kernels())
     FfnShard(spec, Layout.of(spec).shards[0], weights, Kernels())
     read = [stored_name(weights.names(spec), name) for name in weights.values]
     assert expected_tensors(spec, stored) == {name: stored[name] for name in read}
@@ -208,7 +208,7 @@ def test_experts_in_two_tensors_are_the_same_model(checkpoint, family, tmp_path,
     outputs = [FfnShard(spec, shard, weights, Kernels()).forward(2, routed) for weights in readers]
     assert torch.equal(*outputs)
     assert len({sum(weights.values.values()) for weights in readers}) == 1
-    Decoder(spec, readers[1], Kernels(), Layout.of(spec))
+    Decoder(spec, readers[1], Kernels())
 
 
 def test_missing_misshapen_and_surplus_tensors_are_named(model, caplog):
@@ -249,15 +249,12 @@ def test_a_checkpoint_that_does_not_match_its_config_is_refused(checkpoint):
     source = ModelSource(checkpoint("llama"))
     config = json.loads(source.require("config.json").read_text())
     with pytest.raises(StartupError, match=r"embed_tokens.weight has shape \(512, 96\)"):
-        Decoder(
-            read_spec(config | {"vocab_size": 9}), Checkpoint(source, torch.float32, CPU), Kernels(), Layout.of(SPEC)
-        )
+        Decoder(read_spec(config | {"vocab_size": 9}), Checkpoint(source, torch.float32, CPU), Kernels())
     with pytest.raises(StartupError, match=r"model\.layers\.3\.self_attn"):
         Decoder(
             read_spec(config | {"num_hidden_layers": 4}),
             Checkpoint(source, torch.float32, CPU),
             Kernels(),
-            Layout.of(SPEC),
         )
 
 

@@ -58,7 +58,7 @@ def generate(model, pages, lanes, depth, chance, poison=None, damaged=()):
     source, kernels = ModelSource(model), Kernels()
     spec, weights = source.spec(), open_weights(source, "auto", "float32", torch.device("cpu"))
     decoder, shard = (
-        Decoder(spec, weights, kernels, Layout.of(spec)),
+        Decoder(spec, weights, kernels),
         FfnShard(spec, Layout.of(spec).shards[0], weights, kernels),
     )
     if poison is not None:

@@ -118,9 +118,8 @@ class Gate(NamedTuple):
 
     rule: Gating
     experts: int
-    top_k: int  # further choices in a frame are the shared expert's pieces
+    top_k: int  # further choices in a frame are the shared expert's pieces, which are numbered on from the experts
     bias: Tensor | None = None  # [experts] float32
-    ids: Tensor | None = None  # [experts, 2] int32, with a shared expert: see Layout.expert_ids
     shared_logit: bool = False
     gains: Tensor | None = None  # [experts] float32: multiply the chosen experts' weights
 

@@ -1,6 +1,7 @@
 """A member's side of the registry: joins, keeps its lease, and follows the mesh."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -16,6 +17,7 @@ from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import Changes
 from afmesh.spec.fingerprint import Fingerprint
 from afmesh.spec.model import ModelSpec
+from afmesh.spec.placement import Placement
 from afmesh.spec.source import ModelSource
 from afmesh.v1.registry_pb2 import DescribeRequest, JoinRequest, Member, MeshConfig, MeshView
 from afmesh.v1.registry_pb2_grpc import RegistryStub
@@ -41,6 +43,27 @@ def gpus_of(member: Member) -> list[str]:
     return [member.gpu, *member.more_gpus] if member.gpu else []
 
 
+def follow(placement: Placement, before: MeshView, view: MeshView) -> Placement:
+    """The placement of a new view, given that of the one before. Fills in an arrangement that was left out."""
+    if not view.HasField("arrangement"):
+        view.arrangement.CopyFrom(before.arrangement)
+    elif view.arrangement != before.arrangement:
+        return Placement.of_mesh(placement.spec, view.config, view.arrangement)
+    return placement
+
+
+async def watch(registry: str, access: AccessConfig, spec: ModelSpec) -> AsyncIterator[tuple[MeshView, Placement]]:
+    """Each view, for a process that is no member. It waits while the registry is away."""
+    before, placement = MeshView(), Placement.of(spec)
+    while True:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            async with rpc.mesh_channel(registry, access, rpc.REGISTRY_PING_MS) as channel:
+                async for view in RegistryStub(channel).Watch(DescribeRequest(), metadata=rpc.mesh_metadata(access)):
+                    before, placement = view, follow(placement, before, view)
+                    yield view, placement
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
 class Membership:
     """While the registry is away the last view stands, and serving goes on."""
 
@@ -49,6 +72,7 @@ class Membership:
         self.access = access
         self.spec = spec
         self.view = MeshView(config=config)
+        self.placement = Placement.of_mesh(spec, config)  # another object whenever the registry's is
         self.me = Member(state="loading", host=socket.gethostname(), pid=os.getpid())
         self.fingerprint: Fingerprint = {}  # of a worker's weights. The registry hears of it before the next state
         self.changes = Changes()
@@ -124,6 +148,7 @@ class Membership:
         while True:
             identity = identity_of(self.config, self.spec)
             first = JoinRequest(member=self.me, identity=identity, fingerprint=self.fingerprint)
+            first.arrangement.CopyFrom(self.view.arrangement)
             first.MergeFrom(preferences)
             try:
                 async with rpc.mesh_channel(self.registry, self.access, rpc.REGISTRY_PING_MS) as channel:
@@ -155,5 +180,6 @@ class Membership:
     def adopt(self, view: MeshView) -> None:
         if not self.me.id:
             self.me.CopyFrom(next(member for member in view.members if member.id == view.you))
+        self.placement = follow(self.placement, self.view, view)
         self.view = view
         self.changes.notify()

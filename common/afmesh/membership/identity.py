@@ -6,7 +6,7 @@ from afmesh.spec.model import ModelSpec
 from afmesh.spec.source import ModelSource
 from afmesh.v1.registry_pb2 import Identity, MeshConfig
 
-PROTOCOL = 5  # raised whenever frames, specs or the internal gRPC services change incompatibly
+PROTOCOL = 6  # raised whenever frames, specs or the internal gRPC services change incompatibly
 
 
 def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
@@ -18,8 +18,14 @@ def identity_of(config: MeshConfig, spec: ModelSpec) -> Identity:
         frame_dtype=config.frame_dtype,
         quantization=config.quantization or "none",
         spec=_fields(spec),
-        layout="colocated" if config.colocated else f"ep {config.ffn_ep} x tp {config.ffn_tp} x pp {config.ffn_pp}",
+        layout="colocated" if config.colocated else _layout(config),
     )
+
+
+def _layout(config: MeshConfig) -> str:
+    """The number of sets may change while the mesh serves, except beside a CPU."""
+    beside = f", with {config.ffn_gpu_share:g} of the experts in {config.ffn_ep - 1} sets on GPUs"
+    return f"tp {config.ffn_tp} x pp {config.ffn_pp}" + beside * bool(config.ffn_gpu_share)
 
 
 def _fields(spec: ModelSpec) -> dict[str, str]:

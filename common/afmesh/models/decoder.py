@@ -14,7 +14,6 @@ from afmesh.models.layer_weights import with_offset
 from afmesh.models.layers import Layer, SandwichLayer
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.shards import Layout
 
 T = TypeVar("T")
 
@@ -35,8 +34,6 @@ def exhaust(work: Pausing[T], wait: Callable[[Callable[[], bool]], None] = lambd
 class FfnPort(Protocol):
     """Where a microbatch's tokens go for their FFN: to other workers, or to this process's own weights."""
 
-    copies: int  # how many shards hold a copy of each dense MLP
-
     def outbox(self, layer: int, tokens: int) -> Routed:
         """The buffers to fill."""
 
@@ -45,7 +42,7 @@ class FfnPort(Protocol):
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, layout: Layout) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
         self.spec = spec
         self.kernels = kernels
         embeddings, head = weights.tables(spec)
@@ -54,7 +51,7 @@ class Decoder:
         del embeddings, head  # they may have been copied
         self._norm = with_offset(weights.read("model.norm.weight", (spec.hidden_size,)), spec)
         kind = SandwichLayer if spec.sandwich else Layer
-        self._layers = [kind(spec, index, weights, kernels, layout) for index in weights.each_layer(range(spec.layers))]
+        self._layers = [kind(spec, index, weights, kernels) for index in weights.each_layer(range(spec.layers))]
 
     def forward(
         self, tokens: Tensor, batch: PagedBatch, cache: KvCache, ffn: FfnPort, out: Tensor | None = None
@@ -66,7 +63,7 @@ class Decoder:
         for index, layer in enumerate(self._layers):
             kernels.add_norm(x, scale, residual, layer.input_norm, eps, normed)
             routed = ffn.outbox(index, x.shape[0])
-            layer.before_ffn(normed, residual, step, routed, ffn.copies)
+            layer.before_ffn(normed, residual, step, routed)
             x = yield from ffn.exchange(index, routed, batch.count)
             x, scale = layer.after_ffn(x, normed, residual), layer.output_scale
         return kernels.add_norm(x, scale, residual, self._norm, eps, normed if out is None else out)

@@ -1,6 +1,6 @@
 """Reads a shard's slice of one layer's experts, or of its dense MLP."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -19,8 +19,10 @@ _Read = Callable[..., Matrix]  # given the projections that go into one matrix
 
 
 class FfnWeights:
-    def __init__(self, spec: ModelSpec, shard: Shard, layer: int, reader: MatrixReader) -> None:
+    def __init__(self, spec: ModelSpec, shard: Shard, layer: int, reader: MatrixReader, ids: Sequence[int]) -> None:
+        """`ids` are the experts to read. The shared one's pieces are numbered on from the routed ones."""
         self._spec = spec
+        self._ids = ids
         self._shard = shard
         self._reader = reader
         self._names = reader.weights.names(spec)
@@ -79,8 +81,9 @@ class FfnWeights:
 
         def read(projection: int, width: int, span: range) -> Tensor:
             name = self._prefix + names.expert_bias.format(projection=names.projections[projection])
-            part = as_slice(shard.experts), as_slice(span)
-            return self._reader.weights.read(name, (spec.experts, width), *part, dtype=torch.float32)
+            part = slice(first := min(self._ids), max(self._ids) + 1), as_slice(span)
+            around = self._reader.weights.read(name, (spec.experts, width), *part, dtype=torch.float32)
+            return around[[expert - first for expert in self._ids]]
 
         both = read(_GATE, 2 * spec.expert_width, range(2 * self._columns.start, 2 * self._columns.stop))
         down = None if shard.tp_rank else read(_DOWN, spec.hidden_size, range(spec.hidden_size))
@@ -91,11 +94,10 @@ class FfnWeights:
         return kernels.prepare(read(_GATE, _UP)), kernels.prepare(read(_DOWN))
 
     def _experts(self) -> list[_Read]:
-        """The routed ones, and then the pieces of the shared one."""
         spec = self._spec
         offsets = range(0, spec.shared_width, spec.expert_width)
         shared = [self._named(spec.names.shared, spec.shared_width, offset) for offset in offsets]
-        return [*map(self._expert, self._shard.experts), *shared]
+        return [self._expert(own) if own < spec.experts else shared[own - spec.experts] for own in self._ids]
 
     def _alike(self, *projections: int) -> Iterator[Matrix]:
         first = None
@@ -109,17 +111,18 @@ class FfnWeights:
         both = [read(_GATE, _UP), read(_DOWN)]
         return both if type(both[0]) is type(both[1]) else list(map(self._reader.plain, both))
 
-    def stacks(self, kernels: Kernels) -> Iterator[tuple[range, Matrices, Matrices]]:
-        """Runs of experts that one kernel can read. Beside 4-bit ones, the others keep their formats."""
+    def stacks(self, kernels: Kernels) -> Iterator[tuple[range, object, Matrices, Matrices]]:
+        """Runs of the ids that one kernel can read, with their kind. Beside 4-bit ones, others keep their formats."""
         if not (kernels.keeps_packed and self._reader.weights.has_packed):
-            yield range(len(self._experts())), kernels.stack(self._alike(_GATE, _UP)), kernels.stack(self._alike(_DOWN))
+            gate_up, down = kernels.stack(self._alike(_GATE, _UP)), kernels.stack(self._alike(_DOWN))
+            yield range(len(self._ids)), (type(gate_up), type(down)), gate_up, down
             return
 
-        def kind(both: list[Matrix]) -> list[object]:
-            return [matrix.kind if isinstance(matrix, Packed) else type(matrix) for matrix in both]
+        def kind_of(both: list[Matrix]) -> object:
+            return tuple(matrix.kind if isinstance(matrix, Packed) else type(matrix) for matrix in both)
 
-        ids = range(0)
-        for _, run in groupby(map(self._whole, self._experts()), kind):
-            gate_ups, downs = zip(*run, strict=True)
-            ids = range(ids.stop, ids.stop + len(downs))
-            yield ids, kernels.stack(gate_ups), kernels.stack(downs)
+        run = range(0)
+        for kind, experts in groupby(map(self._whole, self._experts()), kind_of):
+            gate_ups, downs = zip(*experts, strict=True)
+            run = range(run.stop, run.stop + len(downs))
+            yield run, kind, kernels.stack(gate_ups), kernels.stack(downs)

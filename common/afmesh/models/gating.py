@@ -11,7 +11,6 @@ from afmesh.kernels.types import Gate, Routed
 from afmesh.models.layer_weights import LayerWeights
 from afmesh.models.weights import Weights
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.shards import Layout
 
 
 def aligned_rows(matrix: Tensor) -> Tensor:
@@ -19,10 +18,15 @@ def aligned_rows(matrix: Tensor) -> Tensor:
     return F.pad(matrix, (0, 0, 0, -len(matrix) % 8)) if matrix.is_cuda and len(matrix) % 8 else matrix
 
 
-class Router:
-    """A token uses the copy of the shared expert that lies with its first choice, so it visits no further shard."""
+def choose_dense(routed: Routed) -> None:
+    """A dense layer's MLP is its expert 0."""
+    if routed.experts.shape[1] > 1:
+        routed.experts.fill_(-1)
+    routed.experts[:, 0] = 0
 
-    def __init__(self, spec: ModelSpec, layer: int, weights: Weights, kernels: Kernels, layout: Layout) -> None:
+
+class Router:
+    def __init__(self, spec: ModelSpec, layer: int, weights: Weights, kernels: Kernels) -> None:
         own, names = LayerWeights(spec, layer, weights, kernels), weights.names(spec)
         wide = torch.cat([own.tensor(name, torch.float32) for name in (names.router, names.shared_gate) if name])
         narrow = wide.to(weights.dtype)  # unless that would round a router which must be exact, and is stored wide
@@ -32,11 +36,8 @@ class Router:
             self._logit_bias = F.pad(own.tensor(names.router_logit_bias), (0, len(matrix) - spec.experts))
         self._matrix = matrix if spec.gating.float32 else kernels.prepare(matrix)
         self._kernels = kernels
-        ids = None
-        if spec.shared_pieces:
-            ids = torch.tensor(layout.expert_ids(), dtype=torch.int32, device=weights.device)
         bias, gains = own.floats(names.router_bias), own.floats(names.expert_gains)
-        self._gate = Gate(spec.gating, spec.experts, spec.top_k, bias, ids, bool(names.shared_gate), gains)
+        self._gate = Gate(spec.gating, spec.experts, spec.top_k, bias, bool(names.shared_gate), gains)
 
     def choose(self, routed: Routed, count: Tensor, scored: Tensor | None = None) -> None:
         """Fills in the experts and their weights, by `scored` or the hidden states. Tokens past `count` get none."""

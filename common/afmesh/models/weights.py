@@ -70,6 +70,11 @@ class Weights(ABC):
     def release(self) -> None:  # noqa: B027
         """Lets go of whatever reading has held on to."""
 
+    def forget(self) -> None:
+        """For reading that no fingerprint will cover: lets go of that too."""
+        self.release()
+        _trim_heap()
+
     def take_fingerprint(self, holder: str) -> Fingerprint:
         """Of the files, and of every value read since the previous call. `holder` says what those were for."""
         return {}
@@ -83,8 +88,12 @@ class Weights(ABC):
             if time.monotonic() - shown > 2 or done == len(layers):
                 log.info("loaded %d of %d layers", done, len(layers))
                 shown = time.monotonic()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what repacking has let go
-            trim(0)
+        _trim_heap()
+
+
+def _trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what repacking has let go
+        trim(0)
 
 
 class Checkpoint(Weights):
@@ -164,6 +173,10 @@ class Checkpoint(Weights):
 
     def release(self) -> None:
         self._open.clear()  # mapped pages count as this process's memory until the file is closed
+
+    def forget(self) -> None:
+        self._sums.clear()
+        super().forget()
 
     def take_fingerprint(self, holder: str) -> Fingerprint:
         sums, self._sums = sorted(self._sums.items()), {}

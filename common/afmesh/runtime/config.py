@@ -1,6 +1,7 @@
 """Settings, in the groups that services take. Each field is a flag and an AFMESH_* variable."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -13,6 +14,9 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 DEFAULT_REGISTRY_PORT = 7600
 MAX_MICROBATCHES = 8
 MAX_PICTURES = 64
+MAX_WORKERS = 4096
+# Experts always move beside the steps, and are read from the checkpoint, not sent between workers.
+_EPLB_WITHOUT_EFFECT = "use_async", "policy", "communicator", "log_balancedness_interval"
 
 
 def flag(default: Any, help: str, *, secret: bool = False, **limits: float) -> Any:
@@ -71,14 +75,58 @@ class LayoutConfig:
     ffn_pp: int = flag(1, "Ways to divide the layers.", min=1)
     ffn_replicas: int = flag(1, "FFN workers for each shard.", min=1)
     colocated: bool = flag(False, "Run the FFN inside the attention workers: the baseline for measurements.")
+    ffn_gpu_share: float | None = flag(
+        None, "Share of the experts on GPUs; a last shard on a CPU has the rest. Default: what fits.", min=0, max=1
+    )
+    enable_eplb: bool = flag(False, "Move and copy experts between shards, by their load.")
+    eplb_config: str | None = flag(None, "Settings for that, as JSON: window_size, step_interval and others.")
 
     def __post_init__(self) -> None:
         if self.colocated and self.ffn_ep * self.ffn_tp * self.ffn_pp * self.ffn_replicas > 1:
             raise StartupError("--colocated has no FFN workers, so it cannot be combined with an --ffn-* size")
+        if self.colocated and (self.enable_eplb or self.ffn_gpu_share is not None):
+            raise StartupError("--colocated has no FFN workers, so neither --enable-eplb nor --ffn-gpu-share applies")
+        if self.ffn_gpu_share is not None and math.isnan(self.ffn_gpu_share):
+            raise StartupError("--ffn-gpu-share must be a number from 0 to 1")
+        if self.eplb != Eplb() and not self.enable_eplb:
+            raise StartupError("--eplb-config needs --enable-eplb")
 
     @property
-    def ffn_workers(self) -> int:
-        return 0 if self.colocated else self.ffn_ep * self.ffn_tp * self.ffn_pp * self.ffn_replicas
+    def eplb(self) -> "Eplb":
+        return Eplb.read(_json_object("--eplb-config", self.eplb_config))
+
+    @property
+    def beside_cpu(self) -> bool:
+        return 0 < (self.ffn_gpu_share or 0) < 1
+
+    @property
+    def expert_sets(self) -> int:
+        return self.ffn_ep + self.beside_cpu
+
+
+@dataclass(frozen=True)
+class Eplb:
+    """The keys of --eplb-config, which are vLLM's. A step is a batch in each of an FFN worker's layers."""
+
+    window_size: int = 1000  # the steps whose load counts
+    step_interval: int = 3000  # between two decisions
+    num_redundant_experts: int | None = None  # copies in each layer, over all shards. None: one for each
+    log_balancedness: bool = False
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> "Eplb":
+        least = {"window_size": 1, "step_interval": 1, "num_redundant_experts": 0}
+        for key, value in given.items():
+            if key in least and (type(value) is not int or not least[key] <= value < 2**31):
+                raise StartupError(f"--eplb-config: {key} must be a whole number from {least[key]}, not {value!r}")
+            if key == "log_balancedness" and type(value) is not bool:
+                raise StartupError(f"--eplb-config: {key} must be true or false, not {value!r}")
+            if key == "policy" and value != "default":
+                raise StartupError(f"--eplb-config: the only policy is 'default', not {value!r}")
+        own = [item.name for item in fields(cls)]
+        if unknown := given.keys() - {*own, *_EPLB_WITHOUT_EFFECT}:
+            raise StartupError(f"--eplb-config has no key {min(unknown)!r}. Its keys are {', '.join(own)}")
+        return cls(**{key: value for key, value in given.items() if key in own})
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pynvml
 
 from afmesh.runtime.config import Device
@@ -89,6 +90,22 @@ def gpu_memory(uuid: str) -> tuple[int, int]:
     """Its free and its total bytes."""
     info = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
     return int(info.free), int(info.total)
+
+
+def free_memory(gpu: str, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Of that GPU, or with none of this host, within its container's limit. Cached files count as free."""
+    if gpu:
+        return gpu_memory(gpu)[0]
+    free = int(psutil.virtual_memory().available)
+    versions = (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    )
+    for limit, statistics, taken in versions:
+        with contextlib.suppress(OSError, ValueError):  # not this version, or "max"
+            used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
+            free = min(free, int((cgroup / limit).read_text()) - int(used[taken]))
+    return max(free, 0)
 
 
 def select_gpus(cards: list[Card], visible: str | None) -> list[Gpu]:

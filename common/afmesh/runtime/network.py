@@ -70,3 +70,8 @@ def raise_open_files(needed: int = 0, purpose: str = "") -> int:
             limit, purpose, needed,
         )  # fmt: skip
     return limit
+
+
+def local_address(member_id: str) -> str:
+    """Of the Unix socket at which a registry takes new sizes. It is abstract, so it goes with its process."""
+    return f"\0afmesh-{member_id}"

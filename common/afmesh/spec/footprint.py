@@ -1,5 +1,6 @@
 """The device memory that a worker needs. Workers declare these sums, and the planner predicts with them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from afmesh.runtime.config import EngineConfig
@@ -66,6 +67,16 @@ def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
         len(layers.intersection(shard.layers)) * _layer_bytes(spec, shard, dtype, *kind)
         for kind, layers in spec.ffn_kinds.items()
     )
+
+
+def moving_bytes(spec: ModelSpec, shard: Shard, dtype: str, spare: int = 0) -> int:
+    """What a shard needs besides its weights while experts move: `spare` more in each layer, and three layers.
+
+    Up to a layer's worth arrive before any leave, and a layer that changes is read and then copied.
+    """
+    roomy = replace(shard, experts=range(len(shard.experts) + spare))
+    largest = max(_layer_bytes(spec, roomy, dtype, *kind) for kind in spec.ffn_kinds)
+    return shard_bytes(spec, roomy, dtype) - shard_bytes(spec, shard, dtype) + 3 * largest
 
 
 def _layer_bytes(spec: ModelSpec, shard: Shard, dtype: str, sparse: bool, formats: LayerFormats) -> int:

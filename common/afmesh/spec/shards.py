@@ -1,13 +1,13 @@
 """Cuts a model's FFN into shards."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
+from afmesh.runtime.config import LayoutConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.sizes import FP8_BLOCK, GROUPS
-from afmesh.v1.registry_pb2 import MeshConfig
 
 _FINEST = GROUPS[-1]
 
@@ -28,12 +28,27 @@ class Shard:
 
     index: int
     layers: range
-    experts: range
+    experts: Sequence[int]  # a range if every layer has just that run; otherwise those of the layer that has the most
+    stage: int
     ep_rank: int
     tp_rank: int
     tp: int
     shared_pieces: int
     group: int = _FINEST  # the columns that share a scale
+
+    @classmethod
+    def at(cls, spec: ModelSpec, tp: int, pp: int, index: int, experts: Sequence[int]) -> "Shard":
+        """Shards are numbered by set, stage and slice. So none is renumbered when sets come or go."""
+        (ep_rank, stage), tp_rank = divmod(index // tp, pp), index % tp
+        group = math.lcm(_FINEST, *(own.group for own in spec.quantization.formats if own.group))
+        return cls(
+            index, share(spec.layers, pp, stage), experts, stage, ep_rank, tp_rank, tp, spec.shared_pieces, group
+        )
+
+    @property
+    def place(self) -> int:
+        """Among the shards of its stage."""
+        return self.ep_rank * self.tp + self.tp_rank
 
     def columns(self, width: int) -> range:
         """This shard's slice of an intermediate dimension."""
@@ -41,20 +56,12 @@ class Shard:
         blocks = share(-(-width // block), self.tp, self.tp_rank)
         return range(blocks.start * block, min(blocks.stop * block, width))
 
-    def served_ids(self, sparse: bool) -> range:
-        """The ids by which frames name what it holds in a layer.
-
-        Those are its experts and then its copy of the shared expert's pieces, or else its copy of the dense MLP.
-        """
-        if not sparse:
-            return range(self.ep_rank, self.ep_rank + 1)
-        first = self.experts.start + self.ep_rank * self.shared_pieces
-        return range(first, first + len(self.experts) + self.shared_pieces)
-
     @property
     def holds(self) -> str:
         parts = [f"layers {self.layers[0]}-{self.layers[-1]}"]
-        if self.experts:
+        if not isinstance(self.experts, range):
+            parts.append(f"up to {len(self.experts)} experts of each" if self.experts else "no experts")
+        elif self.experts:
             parts.append(f"experts {self.experts[0]}-{self.experts[-1]}")
         if self.tp > 1:
             parts.append(f"slice {self.tp_rank + 1} of {self.tp}")
@@ -76,27 +83,18 @@ class Layout:
         limits = layout_limits(spec)
         if any(size > limit for size, limit in zip((ep, tp, pp), limits, strict=True)):
             raise StartupError(_refusal(spec, (ep, tp, pp), limits))
-        group = math.lcm(_FINEST, *(own.group for own in spec.quantization.formats if own.group))
-        alike = tp, spec.shared_pieces, group
-        shards = (
-            Shard(index, share(spec.layers, pp, stage), share(spec.experts, ep, ep_rank), ep_rank, tp_rank, *alike)
-            for index, (stage, ep_rank, tp_rank) in enumerate(product(range(pp), range(ep), range(tp)))
-        )
+        shards = (Shard.at(spec, tp, pp, at, share(spec.experts, ep, at // (tp * pp))) for at in range(ep * tp * pp))
         return cls(ep, tp, pp, tuple(shards))
-
-    @classmethod
-    def of_mesh(cls, spec: ModelSpec, config: MeshConfig) -> "Layout":
-        return cls.of(spec, config.ffn_ep, config.ffn_tp, config.ffn_pp)
-
-    def expert_ids(self) -> list[tuple[int, int]]:
-        """For each expert: its id in frames, and that of the first shared piece that lies on the same shard."""
-        served = [shard.served_ids(True) for shard in self.shards[: self.ep * self.tp : self.tp]]
-        pieces = self.shards[0].shared_pieces
-        return [(own, ids.stop - pieces) for ids in served for own in range(ids.start, ids.stop - pieces)]
 
     def stage(self, layer: int) -> tuple[Shard, ...]:
         """The shards whose replies add up to a layer's output, in the order in which they are added."""
         return tuple(shard for shard in self.shards if layer in shard.layers)
+
+
+def check_layout(spec: ModelSpec, layout: LayoutConfig) -> None:
+    if not spec.experts and (layout.enable_eplb or layout.beside_cpu):
+        raise StartupError("this model has no experts, so neither --enable-eplb nor --ffn-gpu-share applies")
+    Layout.of(spec, layout.expert_sets, layout.ffn_tp, layout.ffn_pp)
 
 
 def layout_limits(spec: ModelSpec) -> tuple[int, int, int]:

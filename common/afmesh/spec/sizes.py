@@ -4,6 +4,7 @@ PAGE = 16  # tokens in a page of the KV cache
 TOP_LOGPROBS = 20  # the most alternatives that are reported with a token
 FP8_BLOCK = 128  # an FP8 weight has one scale for each square of this side, and an activation for each such run
 GROUPS = 128, 64, 32, 16  # how many columns of a 4-bit matrix may share a scale in memory
+MAX_LINKS = 4096  # of one worker
 MAX_FRAMES = 128  # in one batch of an FFN worker
 MAX_ROWS = 8192  # in one batch of an FFN worker, though a single frame may have more
 MAX_GRAPH_SEQUENCES = 512  # in the largest microbatch that an attention worker runs as a CUDA graph

@@ -49,6 +49,12 @@ class Inbound(Sidecar):
             raise RuntimeError("the loop was given another shard while it served one")
         self._in_use = handles, rows
 
+    def replace_graphs(self, given: Sequence[int]) -> None:
+        """At any time. Keep the former ones until the device has passed this point."""
+        handles = (ctypes.c_void_p * len(given))(*given)
+        library.afm_replace_graphs(self._loop, handles)
+        self._in_use = handles, self._in_use[1]
+
     def accept(self, request: LinkRequest, shortcut: bool) -> tuple[Link, LinkAccept]:
         slots = None
         if shortcut and self.on_gpu and request.HasField("shortcut"):

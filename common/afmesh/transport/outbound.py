@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from afmesh.runtime.telemetry import CONTEXT_BYTES
 from afmesh.spec.rows import ANSWERED, BELLS, LAYER_SHIFT, RowFormat
+from afmesh.spec.sizes import MAX_LINKS
+from afmesh.transport import native
 from afmesh.transport.native import library
 from afmesh.transport.sidecar import Link, Sidecar
 from afmesh.transport.slots import HostMemory, Slots
@@ -19,20 +21,32 @@ class Position(NamedTuple):
     awaiting: bool = False  # replies to that
 
 
+def _layout(stages: Sequence[range]) -> tuple[object, dict[str, int]]:
+    """Memory that must outlast the loop's use of it, and the fields of a `Setup`."""
+    first = (ctypes.c_uint32 * len(stages))(*(stage.start for stage in stages))
+    return first, {"shards": stages[-1].stop, "width": len(stages[0]), "first_shard": ctypes.addressof(first)}
+
+
 class Outbound(Sidecar):
     def __init__(
-        self, row: RowFormat, net_devices: str, on_gpu: bool, work_fd: int, lanes: int, stages: Sequence[range]
-    ) -> None:
-        """`stages` has, for each layer, the shards whose replies add up to its output."""
+        self, row: RowFormat, net_devices: str, on_gpu: bool, work_fd: int, lanes: int, stages: Sequence[range],
+        room: int = 0,
+    ) -> None:  # fmt: skip
+        """`stages` has, for each layer, the shards whose replies add up to its output. They may grow to `room`."""
         super().__init__(row, net_devices, on_gpu, work_fd)
-        self.signals = [HostMemory(8 * (BELLS + len(stages[0])), on_gpu) for _ in range(lanes)]
+        self.signals = [HostMemory(8 * (BELLS + max(len(stages[0]), room)), on_gpu) for _ in range(lanes)]
         self._words = [memoryview(memory.bytes).cast("Q") for memory in self.signals]
-        self._first_shard = (ctypes.c_uint32 * len(stages))(*(stage.start for stage in stages))
         self._calls_cuda: dict[tuple[int, int], bool] = {}
-        self._start(
-            layers=len(stages), lanes=lanes, shards=stages[-1].stop, width=len(stages[0]),
-            first_shard=ctypes.addressof(self._first_shard), signals=tuple(memory.address for memory in self.signals),
-        )  # fmt: skip
+        self._first_shard, layout = _layout(stages)
+        self._start(layers=len(stages), lanes=lanes, signals=tuple(own.address for own in self.signals), **layout)
+
+    def resize(self, stages: Sequence[range]) -> None:
+        """While no step runs. Every link must then be routed again."""
+        assert BELLS + len(stages[0]) <= len(self._words[0])
+        assert stages[-1].stop <= MAX_LINKS
+        first_shard, layout = _layout(stages)
+        library.afm_resize(self._loop, ctypes.byref(native.Setup(**layout)))
+        self._first_shard, self._calls_cuda = first_shard, {}
 
     def request(self, capacity: int, in_gpu_memory: bool, shortcut: bool) -> tuple[Slots, LinkRequest]:
         """The slots of a new link, and what the sidecar has to say in asking for it."""

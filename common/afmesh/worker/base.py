@@ -12,6 +12,7 @@ import torch
 
 from afmesh.kernels.choice import choose_kernels, require_fp8
 from afmesh.membership.client import REGISTRY_WAIT_SECONDS, Membership, gpus_of
+from afmesh.membership.holders import kept_shards
 from afmesh.models.weights import open_weights
 from afmesh.runtime import hardware, network, notices, rpc
 from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
@@ -20,7 +21,6 @@ from afmesh.spec.fingerprint import sample_checkpoint
 from afmesh.spec.footprint import Footprint
 from afmesh.spec.quantization import converted
 from afmesh.spec.rows import RowFormat
-from afmesh.spec.shards import Layout
 from afmesh.transport import cuda, devices
 from afmesh.v1.registry_pb2 import Member
 from afmesh.worker.thread import EngineThread
@@ -48,7 +48,6 @@ class Worker:
         self.mesh = mesh
         self.config = config
         self.spec = mesh.spec
-        self.layout = Layout.of_mesh(mesh.spec, mesh.config)
         self.thread = EngineThread()
         self.watchdog = Watchdog()
         self._watching: list[asyncio.Task[None]] = []
@@ -165,7 +164,7 @@ class Worker:
     async def wait_for_sharers(self) -> None:
         """Returns once it is known what the other workers on this one's GPUs need."""
         mesh, layout = self.mesh, self.mesh.config
-        expected = layout.attention + (0 if layout.colocated else len(self.layout.shards) * layout.ffn_replicas)
+        expected = layout.attention + kept_shards(layout) * layout.ffn_replicas
 
         def absent() -> str:
             count = expected - len(mesh.members("attention")) - len(mesh.members("ffn"))

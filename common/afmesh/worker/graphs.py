@@ -1,6 +1,6 @@
 """Captures CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -10,10 +10,10 @@ class GraphPool:
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self, work: Callable[[], None]) -> int:
-        """Records what `work` puts on the current stream. The handle is good for as long as the pool lives."""
+        """Records what `work` puts on the current stream. The handle is good until it is released."""
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._memory, capture_error_mode="thread_local")
@@ -21,5 +21,9 @@ class GraphPool:
             work()
         finally:
             graph.capture_end()
-        self._graphs.append(graph)
-        return int(graph.raw_cuda_graph_exec())
+        self._graphs[handle := int(graph.raw_cuda_graph_exec())] = graph
+        return handle
+
+    def release(self, handles: Iterable[int]) -> None:
+        for handle in handles:
+            del self._graphs[handle]

@@ -24,19 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x66mesh/v1/ffn.proto\x12\tafmesh.v1\"\x9e\x01\n\x0bLinkRequest\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x12\n\nmicrobatch\x18\x02 \x01(\r\x12\r\n\x05shard\x18\x03 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\r\x12\x13\n\x0bucx_address\x18\x05 \x01(\x0c\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x12%\n\x08shortcut\x18\x07 \x01(\x0b\x32\x13.afmesh.v1.Shortcut\"8\n\x08Shortcut\x12\x17\n\x0f\x63uda_ipc_handle\x18\x04 \x01(\x0c\x12\r\n\x05nonce\x18\x05 \x01(\x0cJ\x04\x08\x01\x10\x04\"q\n\nLinkAccept\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\x10\n\x08shortcut\x18\x03 \x01(\x08\x12\x0e\n\x06number\x18\x04 \x01(\r\x12\x0f\n\x07ordinal\x18\x05 \x01(\r\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x32>\n\x03\x46\x66n\x12\x37\n\x04Link\x12\x16.afmesh.v1.LinkRequest\x1a\x15.afmesh.v1.LinkAccept0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x66mesh/v1/ffn.proto\x12\tafmesh.v1\"\'\n\x07Holding\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07\x65xperts\x18\x02 \x01(\x0c\"\x9e\x01\n\x0bLinkRequest\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x12\n\nmicrobatch\x18\x02 \x01(\r\x12\r\n\x05shard\x18\x03 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\r\x12\x13\n\x0bucx_address\x18\x05 \x01(\x0c\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x12%\n\x08shortcut\x18\x07 \x01(\x0b\x32\x13.afmesh.v1.Shortcut\"8\n\x08Shortcut\x12\x17\n\x0f\x63uda_ipc_handle\x18\x04 \x01(\x0c\x12\r\n\x05nonce\x18\x05 \x01(\x0cJ\x04\x08\x01\x10\x04\"q\n\nLinkAccept\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\x10\n\x08shortcut\x18\x03 \x01(\x08\x12\x0e\n\x06number\x18\x04 \x01(\r\x12\x0f\n\x07ordinal\x18\x05 \x01(\r\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x32n\n\x03\x46\x66n\x12\x37\n\x04Link\x12\x16.afmesh.v1.LinkRequest\x1a\x15.afmesh.v1.LinkAccept0\x01\x12.\n\x04Hold\x12\x12.afmesh.v1.Holding\x1a\x12.afmesh.v1.Holdingb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'afmesh.v1.ffn_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LINKREQUEST']._serialized_start=35
-  _globals['_LINKREQUEST']._serialized_end=193
-  _globals['_SHORTCUT']._serialized_start=195
-  _globals['_SHORTCUT']._serialized_end=251
-  _globals['_LINKACCEPT']._serialized_start=253
-  _globals['_LINKACCEPT']._serialized_end=366
-  _globals['_FFN']._serialized_start=368
-  _globals['_FFN']._serialized_end=430
+  _globals['_HOLDING']._serialized_start=34
+  _globals['_HOLDING']._serialized_end=73
+  _globals['_LINKREQUEST']._serialized_start=76
+  _globals['_LINKREQUEST']._serialized_end=234
+  _globals['_SHORTCUT']._serialized_start=236
+  _globals['_SHORTCUT']._serialized_end=292
+  _globals['_LINKACCEPT']._serialized_start=294
+  _globals['_LINKACCEPT']._serialized_end=407
+  _globals['_FFN']._serialized_start=409
+  _globals['_FFN']._serialized_end=519
 # @@protoc_insertion_point(module_scope)

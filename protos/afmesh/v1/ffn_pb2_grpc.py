@@ -39,6 +39,11 @@ class FfnStub:
                 request_serializer=afmesh_dot_v1_dot_ffn__pb2.LinkRequest.SerializeToString,
                 response_deserializer=afmesh_dot_v1_dot_ffn__pb2.LinkAccept.FromString,
                 _registered_method=True)
+        self.Hold = channel.unary_unary(
+                '/afmesh.v1.Ffn/Hold',
+                request_serializer=afmesh_dot_v1_dot_ffn__pb2.Holding.SerializeToString,
+                response_deserializer=afmesh_dot_v1_dot_ffn__pb2.Holding.FromString,
+                _registered_method=True)
 
 
 class FfnServicer:
@@ -51,6 +56,14 @@ class FfnServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request, context):
+        """Names every expert that a link's frames may ask for. The worker loads those that it lacks, and keeps them all
+        until the next call. It answers with those that it has: once it has all, or after a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FfnServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +71,11 @@ def add_FfnServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=afmesh_dot_v1_dot_ffn__pb2.LinkRequest.FromString,
                     response_serializer=afmesh_dot_v1_dot_ffn__pb2.LinkAccept.SerializeToString,
+            ),
+            'Hold': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=afmesh_dot_v1_dot_ffn__pb2.Holding.FromString,
+                    response_serializer=afmesh_dot_v1_dot_ffn__pb2.Holding.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +105,33 @@ class Ffn:
             '/afmesh.v1.Ffn/Link',
             afmesh_dot_v1_dot_ffn__pb2.LinkRequest.SerializeToString,
             afmesh_dot_v1_dot_ffn__pb2.LinkAccept.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/afmesh.v1.Ffn/Hold',
+            afmesh_dot_v1_dot_ffn__pb2.Holding.SerializeToString,
+            afmesh_dot_v1_dot_ffn__pb2.Holding.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,12 +33,20 @@ class FfnStub:
     def __new__(cls, channel: _aio.Channel) -> FfnAsyncStub: ...
     Link: _grpc.UnaryStreamMultiCallable[_ffn_pb2.LinkRequest, _ffn_pb2.LinkAccept]
     """Opens a link for one microbatch lane. The one response accepts it; the link lives until the call ends."""
+    Hold: _grpc.UnaryUnaryMultiCallable[_ffn_pb2.Holding, _ffn_pb2.Holding]
+    """Names every expert that a link's frames may ask for. The worker loads those that it lacks, and keeps them all
+    until the next call. It answers with those that it has: once it has all, or after a second.
+    """
 
 @_typing.type_check_only
 class FfnAsyncStub(FfnStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Link: _aio.UnaryStreamMultiCallable[_ffn_pb2.LinkRequest, _ffn_pb2.LinkAccept]  # type: ignore[assignment]
     """Opens a link for one microbatch lane. The one response accepts it; the link lives until the call ends."""
+    Hold: _aio.UnaryUnaryMultiCallable[_ffn_pb2.Holding, _ffn_pb2.Holding]  # type: ignore[assignment]
+    """Names every expert that a link's frames may ask for. The worker loads those that it lacks, and keeps them all
+    until the next call. It answers with those that it has: once it has all, or after a second.
+    """
 
 class FfnServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +56,15 @@ class FfnServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_ffn_pb2.LinkAccept], _abc.AsyncIterator[_ffn_pb2.LinkAccept]]:
         """Opens a link for one microbatch lane. The one response accepts it; the link lives until the call ends."""
+
+    @_abc_1.abstractmethod
+    def Hold(
+        self,
+        request: _ffn_pb2.Holding,
+        context: _ServicerContext,
+    ) -> _typing.Union[_ffn_pb2.Holding, _abc.Awaitable[_ffn_pb2.Holding]]:
+        """Names every expert that a link's frames may ask for. The worker loads those that it lacks, and keeps them all
+        until the next call. It answers with those that it has: once it has all, or after a second.
+        """
 
 def add_FfnServicer_to_server(servicer: FfnServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x66mesh/v1/monitor.proto\x12\tafmesh.v1\"!\n\x0eMeasureRequest\x12\x0f\n\x07history\x18\x01 \x01(\x08\"\xf9\x03\n\x0cMeasurements\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.afmesh.v1.Measurements.ValuesEntry\x12@\n\rexpert_tokens\x18\x02 \x03(\x0b\x32).afmesh.v1.Measurements.ExpertTokensEntry\x12#\n\x05links\x18\x03 \x03(\x0b\x32\x14.afmesh.v1.LinkInUse\x12\x0b\n\x03now\x18\x04 \x01(\x01\x12\r\n\x05\x65poch\x18\x05 \x01(\x01\x12\"\n\x05steps\x18\x06 \x03(\x0b\x32\x13.afmesh.v1.PastStep\x12%\n\x06\x66rames\x18\x07 \x01(\x0b\x32\x15.afmesh.v1.PastFrames\x12=\n\x0bunreachable\x18\x08 \x03(\x0b\x32(.afmesh.v1.Measurements.UnreachableEntry\x12\x0f\n\x07stalled\x18\t \x01(\t\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x33\n\x11\x45xpertTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10UnreachableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"O\n\tLinkInUse\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0c\n\x04peer\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x88\x01\n\x08PastStep\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\r\n\x05marks\x18\x06 \x03(\x01\x12\x0e\n\x06waited\x18\x07 \x01(\x01\x12\r\n\x05graph\x18\x08 \x01(\x08\"\x90\x01\n\nPastFrames\x12\x0e\n\x06sender\x18\x01 \x03(\t\x12\x12\n\nmicrobatch\x18\x02 \x03(\r\x12\x0c\n\x04step\x18\x07 \x03(\r\x12\r\n\x05layer\x18\x08 \x03(\r\x12\x0c\n\x04rows\x18\t \x03(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\x01\x12\r\n\x05\x62\x65gan\x18\x05 \x03(\x01\x12\r\n\x05\x65nded\x18\x06 \x03(\x01J\x04\x08\x03\x10\x04\x32H\n\x07Monitor\x12=\n\x07Measure\x12\x19.afmesh.v1.MeasureRequest\x1a\x17.afmesh.v1.Measurementsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x66mesh/v1/monitor.proto\x12\tafmesh.v1\"B\n\x0eMeasureRequest\x12\x0f\n\x07history\x18\x01 \x01(\x08\x12\x0f\n\x07\x65xperts\x18\x02 \x01(\x08\x12\x0e\n\x06memory\x18\x03 \x01(\x08\"\xb8\x04\n\x0cMeasurements\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.afmesh.v1.Measurements.ValuesEntry\x12@\n\rexpert_tokens\x18\x02 \x03(\x0b\x32).afmesh.v1.Measurements.ExpertTokensEntry\x12#\n\x05links\x18\x03 \x03(\x0b\x32\x14.afmesh.v1.LinkInUse\x12\x0b\n\x03now\x18\x04 \x01(\x01\x12\r\n\x05\x65poch\x18\x05 \x01(\x01\x12\"\n\x05steps\x18\x06 \x03(\x0b\x32\x13.afmesh.v1.PastStep\x12%\n\x06\x66rames\x18\x07 \x01(\x0b\x32\x15.afmesh.v1.PastFrames\x12=\n\x0bunreachable\x18\x08 \x03(\x0b\x32(.afmesh.v1.Measurements.UnreachableEntry\x12\x0f\n\x07stalled\x18\t \x01(\t\x12\x13\n\x0b\x65xpert_load\x18\n \x01(\x0c\x12\x12\n\nfree_bytes\x18\x0b \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x33\n\x11\x45xpertTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10UnreachableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"O\n\tLinkInUse\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0c\n\x04peer\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x88\x01\n\x08PastStep\x12\x12\n\nmicrobatch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\r\n\x05marks\x18\x06 \x03(\x01\x12\x0e\n\x06waited\x18\x07 \x01(\x01\x12\r\n\x05graph\x18\x08 \x01(\x08\"\x90\x01\n\nPastFrames\x12\x0e\n\x06sender\x18\x01 \x03(\t\x12\x12\n\nmicrobatch\x18\x02 \x03(\r\x12\x0c\n\x04step\x18\x07 \x03(\r\x12\r\n\x05layer\x18\x08 \x03(\r\x12\x0c\n\x04rows\x18\t \x03(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\x01\x12\r\n\x05\x62\x65gan\x18\x05 \x03(\x01\x12\r\n\x05\x65nded\x18\x06 \x03(\x01J\x04\x08\x03\x10\x04\x32H\n\x07Monitor\x12=\n\x07Measure\x12\x19.afmesh.v1.MeasureRequest\x1a\x17.afmesh.v1.Measurementsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,21 +38,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEASUREMENTS_UNREACHABLEENTRY']._loaded_options = None
   _globals['_MEASUREMENTS_UNREACHABLEENTRY']._serialized_options = b'8\001'
   _globals['_MEASUREREQUEST']._serialized_start=38
-  _globals['_MEASUREREQUEST']._serialized_end=71
-  _globals['_MEASUREMENTS']._serialized_start=74
-  _globals['_MEASUREMENTS']._serialized_end=579
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_start=429
-  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_end=474
-  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_start=476
-  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_end=527
-  _globals['_MEASUREMENTS_UNREACHABLEENTRY']._serialized_start=529
-  _globals['_MEASUREMENTS_UNREACHABLEENTRY']._serialized_end=579
-  _globals['_LINKINUSE']._serialized_start=581
-  _globals['_LINKINUSE']._serialized_end=660
-  _globals['_PASTSTEP']._serialized_start=663
-  _globals['_PASTSTEP']._serialized_end=799
-  _globals['_PASTFRAMES']._serialized_start=802
-  _globals['_PASTFRAMES']._serialized_end=946
-  _globals['_MONITOR']._serialized_start=948
-  _globals['_MONITOR']._serialized_end=1020
+  _globals['_MEASUREREQUEST']._serialized_end=104
+  _globals['_MEASUREMENTS']._serialized_start=107
+  _globals['_MEASUREMENTS']._serialized_end=675
+  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_start=525
+  _globals['_MEASUREMENTS_VALUESENTRY']._serialized_end=570
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_start=572
+  _globals['_MEASUREMENTS_EXPERTTOKENSENTRY']._serialized_end=623
+  _globals['_MEASUREMENTS_UNREACHABLEENTRY']._serialized_start=625
+  _globals['_MEASUREMENTS_UNREACHABLEENTRY']._serialized_end=675
+  _globals['_LINKINUSE']._serialized_start=677
+  _globals['_LINKINUSE']._serialized_end=756
+  _globals['_PASTSTEP']._serialized_start=759
+  _globals['_PASTSTEP']._serialized_end=895
+  _globals['_PASTFRAMES']._serialized_start=898
+  _globals['_PASTFRAMES']._serialized_end=1042
+  _globals['_MONITOR']._serialized_start=1044
+  _globals['_MONITOR']._serialized_end=1116
 # @@protoc_insertion_point(module_scope)

@@ -23,16 +23,24 @@ class MeasureRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HISTORY_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     history: _builtins.bool
     """Asks for the recent steps or frames too."""
+    experts: _builtins.bool
+    """Asks for `expert_load`."""
+    memory: _builtins.bool
+    """Asks for `free_bytes` and `weight_bytes`."""
     def __init__(
         self,
         *,
         history: _builtins.bool = ...,
+        experts: _builtins.bool = ...,
+        memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "history", b"history", "memory", b"memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -111,12 +119,21 @@ class Measurements(_message.Message):
     FRAMES_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
+    EXPERT_LOAD_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     now: _builtins.float
     """Times here are of the worker's monotonic clock, in seconds. This is when it answered..."""
     epoch: _builtins.float
     """...and this turns them into times since the epoch."""
     stalled: _builtins.str
     """What has made no progress for some seconds, if anything."""
+    expert_load: _builtins.bytes
+    """The tokens that each expert of each layer has got here: [layers, experts] of little-endian int64."""
+    free_bytes: _builtins.int
+    """On its GPU, or else on its host."""
+    weight_bytes: _builtins.int
+    """Of the experts that it holds."""
     @_builtins.property
     def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """By the metric's name, less its prefix."""
@@ -149,10 +166,13 @@ class Measurements(_message.Message):
         frames: Global___PastFrames | None = ...,
         unreachable: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stalled: _builtins.str = ...,
+        expert_load: _builtins.bytes = ...,
+        free_bytes: _builtins.int = ...,
+        weight_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "expert_tokens", b"expert_tokens", "frames", b"frames", "links", b"links", "now", b"now", "stalled", b"stalled", "steps", b"steps", "unreachable", b"unreachable", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "expert_load", b"expert_load", "expert_tokens", b"expert_tokens", "frames", b"frames", "free_bytes", b"free_bytes", "links", b"links", "now", b"now", "stalled", b"stalled", "steps", b"steps", "unreachable", b"unreachable", "values", b"values", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

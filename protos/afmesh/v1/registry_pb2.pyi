@@ -55,6 +55,8 @@ class MeshConfig(_message.Message):
     MODEL_ALIASES_FIELD_NUMBER: _builtins.int
     DOWNLOAD_DIR_FIELD_NUMBER: _builtins.int
     HF_OVERRIDES_FIELD_NUMBER: _builtins.int
+    FFN_GPU_SHARE_FIELD_NUMBER: _builtins.int
+    SPARE_EXPERTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     revision: _builtins.str
     """The Hugging Face commit that every member loads; empty for a folder."""
@@ -67,7 +69,7 @@ class MeshConfig(_message.Message):
     max_model_len: _builtins.int
     """Zero: the model's own, or less where a KV pool is smaller."""
     attention: _builtins.int
-    """How many workers to expect. More or fewer may join."""
+    """How many workers to expect. More or fewer may join. The first three change when the mesh is resized."""
     ffn_replicas: _builtins.int
     ffn_ep: _builtins.int
     ffn_tp: _builtins.int
@@ -81,6 +83,10 @@ class MeshConfig(_message.Message):
     """Where every member keeps what it downloads; empty for its own Hugging Face cache."""
     hf_overrides: _builtins.str
     """A JSON object of values that replace those in config.json, or empty."""
+    ffn_gpu_share: _builtins.float
+    """If set, the last of the `ffn_ep` sets of experts is a CPU's, and the others together have this share."""
+    spare_experts: _builtins.int
+    """Set if experts are moved by their load: how many more of a layer's a shard may then hold."""
     @_builtins.property
     def model_aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Further names by which requests may ask for the model."""
@@ -106,14 +112,124 @@ class MeshConfig(_message.Message):
         model_aliases: _abc.Iterable[_builtins.str] | None = ...,
         download_dir: _builtins.str = ...,
         hf_overrides: _builtins.str = ...,
+        ffn_gpu_share: _builtins.float = ...,
+        spare_experts: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_spare_experts", b"_spare_experts", "spare_experts", b"spare_experts"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spare_experts", b"_spare_experts", "attention", b"attention", "colocated", b"colocated", "download_dir", b"download_dir", "dtype", b"dtype", "ffn_ep", b"ffn_ep", "ffn_gpu_share", b"ffn_gpu_share", "ffn_pp", b"ffn_pp", "ffn_replicas", b"ffn_replicas", "ffn_tp", b"ffn_tp", "frame_dtype", b"frame_dtype", "hf_overrides", b"hf_overrides", "load_format", b"load_format", "max_model_len", b"max_model_len", "model", b"model", "model_aliases", b"model_aliases", "quantization", b"quantization", "revision", b"revision", "served_model_name", b"served_model_name", "spare_experts", b"spare_experts", "tokenizer", b"tokenizer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__spare_experts: _TypeAlias = _typing.Literal["spare_experts"]  # noqa: Y015
+    _WhichOneofArgType__spare_experts: _TypeAlias = _typing.Literal["_spare_experts", b"_spare_experts"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spare_experts) -> _WhichOneofReturnType__spare_experts | None: ...
+
+Global___MeshConfig: _TypeAlias = MeshConfig  # noqa: Y015
+
+@_typing.final
+class Sizes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTENTION_FIELD_NUMBER: _builtins.int
+    FFN_EP_FIELD_NUMBER: _builtins.int
+    FFN_REPLICAS_FIELD_NUMBER: _builtins.int
+    attention: _builtins.int
+    ffn_ep: _builtins.int
+    ffn_replicas: _builtins.int
+    def __init__(
+        self,
+        *,
+        attention: _builtins.int = ...,
+        ffn_ep: _builtins.int = ...,
+        ffn_replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "colocated", b"colocated", "download_dir", b"download_dir", "dtype", b"dtype", "ffn_ep", b"ffn_ep", "ffn_pp", b"ffn_pp", "ffn_replicas", b"ffn_replicas", "ffn_tp", b"ffn_tp", "frame_dtype", b"frame_dtype", "hf_overrides", b"hf_overrides", "load_format", b"load_format", "max_model_len", b"max_model_len", "model", b"model", "model_aliases", b"model_aliases", "quantization", b"quantization", "revision", b"revision", "served_model_name", b"served_model_name", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "ffn_ep", b"ffn_ep", "ffn_replicas", b"ffn_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___MeshConfig: _TypeAlias = MeshConfig  # noqa: Y015
+Global___Sizes: _TypeAlias = Sizes  # noqa: Y015
+
+@_typing.final
+class Scaling(_message.Message):
+    """How far a mesh has come toward its sizes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    LAYERS_LEFT_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
+    SURPLUS_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    """Why nothing was changed. Then the rest is unset."""
+    layers: _builtins.int
+    layers_left: _builtins.int
+    """Of those, how many are yet to be divided anew."""
+    waiting_for: _builtins.str
+    """Empty once it has arrived, or while experts are on their way."""
+    @_builtins.property
+    def sizes(self) -> Global___Sizes: ...
+    @_builtins.property
+    def surplus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of workers that can be stopped."""
+
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        sizes: Global___Sizes | None = ...,
+        layers: _builtins.int = ...,
+        layers_left: _builtins.int = ...,
+        waiting_for: _builtins.str = ...,
+        surplus: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "layers_left", b"layers_left", "refusal", b"refusal", "sizes", b"sizes", "surplus", b"surplus", "waiting_for", b"waiting_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scaling: _TypeAlias = Scaling  # noqa: Y015
+
+@_typing.final
+class Arrangement(_message.Message):
+    """What a registry has decided. Members bring it back to one that has restarted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    EP_FIELD_NUMBER: _builtins.int
+    TABLE_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    FLAGS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    ep: _builtins.int
+    """The placement: a bit for each of `ep` sets, each layer and each expert. spec/placement.py reads it."""
+    table: _builtins.bytes
+    @_builtins.property
+    def wanted(self) -> Global___Sizes: ...
+    @_builtins.property
+    def flags(self) -> Global___Sizes:
+        """Those that the registry was started with. One that starts with others means them."""
+
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        ep: _builtins.int = ...,
+        table: _builtins.bytes = ...,
+        wanted: Global___Sizes | None = ...,
+        flags: Global___Sizes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flags", b"flags", "wanted", b"wanted"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ep", b"ep", "flags", b"flags", "number", b"number", "table", b"table", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Arrangement: _TypeAlias = Arrangement  # noqa: Y015
 
 @_typing.final
 class Member(_message.Message):
@@ -135,6 +251,8 @@ class Member(_message.Message):
     GPU_DIRECT_FIELD_NUMBER: _builtins.int
     MOVING_TO_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """registry, router, attention or ffn."""
@@ -162,6 +280,10 @@ class Member(_message.Message):
     """Of an FFN worker that drains only to load this shard next."""
     pinned: _builtins.bool
     """Whether an FFN worker was told its shard, and never moves."""
+    placement: _builtins.int
+    """The arrangement that an attention worker sends by, or whose experts an FFN worker holds, and no others."""
+    trouble: _builtins.str
+    """Why an FFN worker cannot take the experts that it should."""
     @_builtins.property
     def more_gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of a vLLM worker's further ranks. It holds `gpu_bytes` on each."""
@@ -185,10 +307,12 @@ class Member(_message.Message):
         gpu_direct: _builtins.bool = ...,
         moving_to: _builtins.int | None = ...,
         pinned: _builtins.bool = ...,
+        placement: _builtins.int = ...,
+        trouble: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "moving_to", b"moving_to", "shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "role", b"role", "shard", b"shard", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "placement", b"placement", "role", b"role", "shard", b"shard", "state", b"state", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__moving_to: _TypeAlias = _typing.Literal["moving_to"]  # noqa: Y015
     _WhichOneofArgType__moving_to: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to"]  # noqa: Y015
@@ -240,7 +364,7 @@ class Identity(_message.Message):
     dtype: _builtins.str
     load_format: _builtins.str
     layout: _builtins.str
-    """"ep x tp x pp", or "colocated"."""
+    """"tp x pp", or "colocated"."""
     frame_dtype: _builtins.str
     quantization: _builtins.str
     @_builtins.property
@@ -297,6 +421,7 @@ class JoinRequest(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     PREFERRED_DTYPE_FIELD_NUMBER: _builtins.int
     MORE_GPUS_FIELD_NUMBER: _builtins.int
+    ARRANGEMENT_FIELD_NUMBER: _builtins.int
     preferred_dtype: _builtins.str
     """The dtype that suits its device, which a mesh still on "auto" adopts."""
     more_gpus: _builtins.int
@@ -317,6 +442,10 @@ class JoinRequest(_message.Message):
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The UUIDs of the GPUs that it could use."""
 
+    @_builtins.property
+    def arrangement(self) -> Global___Arrangement:
+        """The latest that it knows."""
+
     def __init__(
         self,
         *,
@@ -326,10 +455,11 @@ class JoinRequest(_message.Message):
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         preferred_dtype: _builtins.str = ...,
         more_gpus: _builtins.int = ...,
+        arrangement: Global___Arrangement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "member", b"member"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "identity", b"identity", "member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "gpus", b"gpus", "identity", b"identity", "member", b"member", "more_gpus", b"more_gpus", "preferred_dtype", b"preferred_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "fingerprint", b"fingerprint", "gpus", b"gpus", "identity", b"identity", "member", b"member", "more_gpus", b"more_gpus", "preferred_dtype", b"preferred_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,6 +475,7 @@ class MeshView(_message.Message):
     YOU_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    ARRANGEMENT_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     you: _builtins.str
     """The id of the member that this view is sent to."""
@@ -352,6 +483,10 @@ class MeshView(_message.Message):
     def config(self) -> Global___MeshConfig: ...
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    @_builtins.property
+    def arrangement(self) -> Global___Arrangement:
+        """Left out while it stays the same."""
+
     def __init__(
         self,
         *,
@@ -359,10 +494,11 @@ class MeshView(_message.Message):
         you: _builtins.str = ...,
         config: Global___MeshConfig | None = ...,
         members: _abc.Iterable[Global___Member] | None = ...,
+        arrangement: Global___Arrangement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "config", b"config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "members", b"members", "revision", b"revision", "you", b"you"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "config", b"config", "members", b"members", "revision", b"revision", "you", b"you"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

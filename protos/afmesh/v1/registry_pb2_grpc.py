@@ -44,6 +44,16 @@ class RegistryStub:
                 request_serializer=afmesh_dot_v1_dot_registry__pb2.JoinRequest.SerializeToString,
                 response_deserializer=afmesh_dot_v1_dot_registry__pb2.MeshView.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/afmesh.v1.Registry/Watch',
+                request_serializer=afmesh_dot_v1_dot_registry__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=afmesh_dot_v1_dot_registry__pb2.MeshView.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/afmesh.v1.Registry/Scale',
+                request_serializer=afmesh_dot_v1_dot_registry__pb2.Sizes.SerializeToString,
+                response_deserializer=afmesh_dot_v1_dot_registry__pb2.Scaling.FromString,
+                _registered_method=True)
 
 
 class RegistryServicer:
@@ -65,6 +75,20 @@ class RegistryServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """Follows the mesh without joining it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Sets the sizes that the mesh works toward; a zero keeps that size. Only for a mesh that has a token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RegistryServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +101,16 @@ def add_RegistryServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=afmesh_dot_v1_dot_registry__pb2.JoinRequest.FromString,
                     response_serializer=afmesh_dot_v1_dot_registry__pb2.MeshView.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=afmesh_dot_v1_dot_registry__pb2.DescribeRequest.FromString,
+                    response_serializer=afmesh_dot_v1_dot_registry__pb2.MeshView.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=afmesh_dot_v1_dot_registry__pb2.Sizes.FromString,
+                    response_serializer=afmesh_dot_v1_dot_registry__pb2.Scaling.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +167,60 @@ class Registry:
             '/afmesh.v1.Registry/Join',
             afmesh_dot_v1_dot_registry__pb2.JoinRequest.SerializeToString,
             afmesh_dot_v1_dot_registry__pb2.MeshView.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/afmesh.v1.Registry/Watch',
+            afmesh_dot_v1_dot_registry__pb2.DescribeRequest.SerializeToString,
+            afmesh_dot_v1_dot_registry__pb2.MeshView.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/afmesh.v1.Registry/Scale',
+            afmesh_dot_v1_dot_registry__pb2.Sizes.SerializeToString,
+            afmesh_dot_v1_dot_registry__pb2.Scaling.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,10 @@ class RegistryStub:
     The member is deleted when the stream ends or falls silent. A member that differs from the mesh is
     refused with FAILED_PRECONDITION.
     """
+    Watch: _grpc.UnaryStreamMultiCallable[_registry_pb2.DescribeRequest, _registry_pb2.MeshView]
+    """Follows the mesh without joining it."""
+    Scale: _grpc.UnaryUnaryMultiCallable[_registry_pb2.Sizes, _registry_pb2.Scaling]
+    """Sets the sizes that the mesh works toward; a zero keeps that size. Only for a mesh that has a token."""
 
 @_typing.type_check_only
 class RegistryAsyncStub(RegistryStub):
@@ -49,6 +53,10 @@ class RegistryAsyncStub(RegistryStub):
     The member is deleted when the stream ends or falls silent. A member that differs from the mesh is
     refused with FAILED_PRECONDITION.
     """
+    Watch: _aio.UnaryStreamMultiCallable[_registry_pb2.DescribeRequest, _registry_pb2.MeshView]  # type: ignore[assignment]
+    """Follows the mesh without joining it."""
+    Scale: _aio.UnaryUnaryMultiCallable[_registry_pb2.Sizes, _registry_pb2.Scaling]  # type: ignore[assignment]
+    """Sets the sizes that the mesh works toward; a zero keeps that size. Only for a mesh that has a token."""
 
 class RegistryServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,5 +77,21 @@ class RegistryServicer(metaclass=_abc_1.ABCMeta):
         The member is deleted when the stream ends or falls silent. A member that differs from the mesh is
         refused with FAILED_PRECONDITION.
         """
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _registry_pb2.DescribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_registry_pb2.MeshView], _abc.AsyncIterator[_registry_pb2.MeshView]]:
+        """Follows the mesh without joining it."""
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _registry_pb2.Sizes,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.Scaling, _abc.Awaitable[_registry_pb2.Scaling]]:
+        """Sets the sizes that the mesh works toward; a zero keeps that size. Only for a mesh that has a token."""
 
 def add_RegistryServicer_to_server(servicer: RegistryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

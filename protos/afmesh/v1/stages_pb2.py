@@ -26,7 +26,7 @@ from afmesh.v1 import monitor_pb2 as afmesh_dot_v1_dot_monitor__pb2
 from afmesh.v1 import registry_pb2 as afmesh_dot_v1_dot_registry__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61\x66mesh/v1/stages.proto\x12\tafmesh.v1\x1a\x17\x61\x66mesh/v1/monitor.proto\x1a\x18\x61\x66mesh/v1/registry.proto\"\xca\x02\n\x0bStageReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05stage\x18\x02 \x01(\r\x12\x0f\n\x07missing\x18\x03 \x01(\t\x12#\n\x05links\x18\x04 \x03(\x0b\x32\x14.afmesh.v1.LinkInUse\x12\x11\n\tfailovers\x18\x05 \x01(\r\x12\x0f\n\x07retries\x18\x06 \x01(\r\x12\"\n\x05steps\x18\x07 \x03(\x0b\x32\x13.afmesh.v1.PastStep\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12<\n\x0bunreachable\x18\t \x03(\x0b\x32\'.afmesh.v1.StageReport.UnreachableEntry\x12\r\n\x05label\x18\n \x01(\x04\x12\x10\n\x08\x61waiting\x18\x0b \x01(\x08\x1a\x32\n\x10UnreachableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x43\n\x06Stages\x12\x39\n\x06\x41ttach\x12\x16.afmesh.v1.StageReport\x1a\x13.afmesh.v1.MeshView(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61\x66mesh/v1/stages.proto\x12\tafmesh.v1\x1a\x17\x61\x66mesh/v1/monitor.proto\x1a\x18\x61\x66mesh/v1/registry.proto\"\xdd\x02\n\x0bStageReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05stage\x18\x02 \x01(\r\x12\x0f\n\x07missing\x18\x03 \x01(\t\x12#\n\x05links\x18\x04 \x03(\x0b\x32\x14.afmesh.v1.LinkInUse\x12\x11\n\tfailovers\x18\x05 \x01(\r\x12\x0f\n\x07retries\x18\x06 \x01(\r\x12\"\n\x05steps\x18\x07 \x03(\x0b\x32\x13.afmesh.v1.PastStep\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12<\n\x0bunreachable\x18\t \x03(\x0b\x32\'.afmesh.v1.StageReport.UnreachableEntry\x12\r\n\x05label\x18\n \x01(\x04\x12\x10\n\x08\x61waiting\x18\x0b \x01(\x08\x12\x11\n\tplacement\x18\x0c \x01(\x04\x1a\x32\n\x10UnreachableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x43\n\x06Stages\x12\x39\n\x06\x41ttach\x12\x16.afmesh.v1.StageReport\x1a\x13.afmesh.v1.MeshView(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,9 +36,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAGEREPORT_UNREACHABLEENTRY']._loaded_options = None
   _globals['_STAGEREPORT_UNREACHABLEENTRY']._serialized_options = b'8\001'
   _globals['_STAGEREPORT']._serialized_start=89
-  _globals['_STAGEREPORT']._serialized_end=419
-  _globals['_STAGEREPORT_UNREACHABLEENTRY']._serialized_start=369
-  _globals['_STAGEREPORT_UNREACHABLEENTRY']._serialized_end=419
-  _globals['_STAGES']._serialized_start=421
-  _globals['_STAGES']._serialized_end=488
+  _globals['_STAGEREPORT']._serialized_end=438
+  _globals['_STAGEREPORT_UNREACHABLEENTRY']._serialized_start=388
+  _globals['_STAGEREPORT_UNREACHABLEENTRY']._serialized_end=438
+  _globals['_STAGES']._serialized_start=440
+  _globals['_STAGES']._serialized_end=507
 # @@protoc_insertion_point(module_scope)

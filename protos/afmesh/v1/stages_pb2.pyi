@@ -56,6 +56,7 @@ class StageReport(_message.Message):
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     AWAITING_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     stage: _builtins.int
     missing: _builtins.str
@@ -67,6 +68,8 @@ class StageReport(_message.Message):
     label: _builtins.int
     """The layer that it rang last, and whether replies to that are outstanding."""
     awaiting: _builtins.bool
+    placement: _builtins.int
+    """The number of the arrangement that it sends by."""
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[_monitor_pb2.LinkInUse]: ...
     @_builtins.property
@@ -89,10 +92,11 @@ class StageReport(_message.Message):
         unreachable: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         label: _builtins.int = ...,
         awaiting: _builtins.bool = ...,
+        placement: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaiting", b"awaiting", "error", b"error", "failovers", b"failovers", "label", b"label", "links", b"links", "missing", b"missing", "rank", b"rank", "retries", b"retries", "stage", b"stage", "steps", b"steps", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaiting", b"awaiting", "error", b"error", "failovers", b"failovers", "label", b"label", "links", b"links", "missing", b"missing", "placement", b"placement", "rank", b"rank", "retries", b"retries", "stage", b"stage", "steps", b"steps", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

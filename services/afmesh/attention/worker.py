@@ -41,7 +41,7 @@ class AttentionWorker:
         self._mesh = worker.mesh
         self._tokens = config.step_tokens(worker.on_gpu)
         self._colocated = worker.mesh.config.colocated
-        shards, sequences = worker.layout.shards, config.max_num_seqs
+        shards, sequences = worker.mesh.placement.shards, config.max_num_seqs
         if self._colocated:
             self._footprint = colocated_footprint(worker.spec, worker.dtype, self._tokens, sequences, shards[0])
         else:
@@ -53,12 +53,12 @@ class AttentionWorker:
     async def start(self) -> None:
         worker, spec, config = self._worker, self._worker.spec, self._config
         await asyncio.to_thread(telemetry.start, "attention", self._mesh.me.id)
-        whole = worker.layout.shards[0]
+        whole = self._mesh.placement.shards[0]
         worker.declare_memory(self._footprint)
         # Now, because reading a vocabulary holds the GIL for up to a second.
         grammars = await asyncio.to_thread(Grammars, self._mesh.source, self._mesh.config.tokenizer, spec.vocab_size)
         await worker.wait_for_download()
-        decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels, worker.layout))
+        decoder: Decoder = await worker.load(lambda: Decoder(spec, worker.weights, worker.kernels))
         if self._colocated:
             self._shard = await worker.load(lambda: FfnShard(spec, whole, worker.weights, worker.kernels))
         else:
@@ -105,7 +105,7 @@ class AttentionWorker:
 
     def _unheld_shards(self) -> str:
         held = {member.shard for member in self._mesh.members("ffn")}
-        absent = [str(shard) for shard in self._worker.layout.shards if shard.index not in held]
+        absent = [str(shard) for shard in self._mesh.placement.shards if shard.index not in held]
         return f"an FFN worker for {', '.join(absent)}" if absent else ""
 
     async def _pool_bytes(self) -> int:

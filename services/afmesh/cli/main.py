@@ -13,7 +13,7 @@ from afmesh.attention.vllm.plugin import check_installation
 from afmesh.bench.config import BenchConfig
 from afmesh.cli.arguments.command import REMARKS, BatchCommand, Command, ServeCommand
 from afmesh.cli.options import option, with_settings
-from afmesh.client.config import ChatConfig, StatusConfig
+from afmesh.client.config import ChatConfig, ScaleConfig, StatusConfig
 from afmesh.doctor.config import DoctorConfig
 from afmesh.local.batch.config import BatchConfig
 from afmesh.planner.config import PlanConfig
@@ -87,10 +87,11 @@ def serve(
 ) -> None:
     """Run a whole mesh on this host, and restart what dies."""
     from afmesh.local import launcher
+    from afmesh.local.config import ServeConfig
 
     async def run(stop: asyncio.Event) -> None:
         _log_remarks(context)
-        served = launcher.ServeConfig(name, model, layout, engine, worker, front, pictures, access, host_config, logs)
+        served = ServeConfig(name, model, layout, engine, worker, front, pictures, access, host_config, logs)
         if engine.engine == "vllm":
             check_installation()  # before the download
         await launcher.run(stop, served)
@@ -242,6 +243,15 @@ def status(config: StatusConfig, json: AsJson = False) -> None:
     from afmesh.cli import status as report
 
     raise typer.Exit(report.main(config, json))
+
+
+@app.command(cls=Command)
+@with_settings
+def scale(config: ScaleConfig) -> None:
+    """Resize a running mesh while it serves."""
+    from afmesh.cli import scale as client
+
+    raise typer.Exit(client.main(config))
 
 
 @app.command(cls=Command)

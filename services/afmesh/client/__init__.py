@@ -1,1 +1,1 @@
-"""Clients of a running mesh's HTTP API, for `afmesh chat` and `afmesh status`."""
+"""Clients of a running mesh's HTTP API, for `afmesh chat`, `afmesh status` and `afmesh scale`."""

@@ -27,7 +27,7 @@ class Delta(NamedTuple):
 
 
 async def stream_chat(config: ChatConfig, messages: list[dict[str, str]]) -> AsyncGenerator[Delta]:
-    url = _url(config.url, "/v1/chat/completions")
+    url = url_of(config.url, "/v1/chat/completions")
     body = {"messages": messages, "stream": True, "max_tokens": config.max_tokens, "temperature": config.temperature}
     try:
         async with (
@@ -35,14 +35,14 @@ async def stream_chat(config: ChatConfig, messages: list[dict[str, str]]) -> Asy
             session.post(url, json=body, headers=bearer_header(config.api_key)) as response,
         ):
             if response.status != 200:
-                raise ServerError(f"{url} answered {response.status}: {_error_message(await response.read())}")
+                raise ServerError(f"{url} answered {response.status}: {error_message(await response.read())}")
             async for line in response.content:
                 if line.strip() == b"data: [DONE]":
                     return
                 if not line.startswith(b"data: "):
                     continue
                 if "error" in (event := json.loads(line[6:])):
-                    raise ServerError(_error_message(line[6:]))
+                    raise ServerError(error_message(line[6:]))
                 for choice in event["choices"]:
                     yield Delta(choice["delta"].get("reasoning") or "", choice["delta"].get("content") or "")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -55,7 +55,7 @@ async def fetch_status(config: StatusConfig) -> dict[str, Any]:
     try:
         async with (
             aiohttp.ClientSession(timeout=_STATUS_TIMEOUT) as session,
-            session.get(_url(config.url, "/ui/state"), headers=bearer_header(config.api_key)) as response,
+            session.get(url_of(config.url, "/ui/state"), headers=bearer_header(config.api_key)) as response,
         ):
             if response.status == 401:
                 raise ValueError("the API key is missing or wrong")
@@ -67,11 +67,11 @@ async def fetch_status(config: StatusConfig) -> dict[str, Any]:
         raise ServerError(f"no status from {config.url}: {str(error) or 'it did not answer'}") from None
 
 
-def _url(server: str, path: str) -> str:
+def url_of(server: str, path: str) -> str:
     return server.rstrip("/").removesuffix("/v1") + path
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     with contextlib.suppress(ValueError, TypeError, KeyError):
         return str(json.loads(body)["error"]["message"])
     return "no reason was given"

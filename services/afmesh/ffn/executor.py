@@ -4,14 +4,17 @@ import ctypes
 import functools
 import logging
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from afmesh.kernels.rows import decode_fp8, routed_buffers, view_rows
 from afmesh.kernels.types import Routed
 from afmesh.models.ffn import FfnShard
+from afmesh.models.ffn_layer import FfnLayer
 from afmesh.spec.sizes import MAX_CAPACITY, MAX_FRAMES, MAX_ROWS
 from afmesh.transport.inbound import Graphs, Inbound
 from afmesh.transport.slots import HostMemory
@@ -34,12 +37,20 @@ class HostExecutor:
         self._gathered = view_rows(row, torch.frombuffer(self._memory.bytes, dtype=torch.uint8))
         self._cut = functools.lru_cache(64)(self._first)
         self._table = np.ctypeslib.as_array(sidecar.batch.table)
-        # Each layer's local id for a frame's id. The last entry stands for all that are larger, and for -1.
-        served = {layer: shard.served_ids(layer) for layer in shard.shard.layers}
-        self._local = {
-            layer: np.array([-1] * ids.start + [*range(len(ids)), -1], np.int32) for layer, ids in served.items()
-        }
+        self._places = {index: layer.places.numpy() for index, layer in shard.layers.items()}
         sidecar.start(shard.shard.layers, Graphs())
+
+    def prepare(self, index: int, layer: FfnLayer) -> Callable[[], None]:
+        """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
+
+        def use() -> None:
+            self._shard.replace(index, layer)
+            self._places[index] = layer.places.numpy()
+
+        return use
+
+    def free_replaced(self) -> None:
+        self._shard.free_replaced()
 
     def _first(self, rows: int) -> tuple[Routed, NDArray[np.uint32], NDArray[np.int32]]:
         """The batch, the experts as its senders named them, and the batch's own."""
@@ -53,7 +64,7 @@ class HostExecutor:
             ctypes.memmove(target, frame, rows * row_bytes)
             target += rows * row_bytes
         routed, named, local = self._cut(batch.rows)
-        self._local[batch.layer].take(named, out=local, mode="clip")
+        self._places[batch.layer].take(named, out=local, mode="clip")
         if self._row.fp8:
             routed = routed._replace(hidden=decode_fp8(self._row, routed.hidden))
         out = self._shard.forward(batch.layer, routed).contiguous()
@@ -77,30 +88,70 @@ class DeviceExecutor:
         self._table = torch.zeros((MAX_FRAMES, 3), dtype=torch.int64, device=shard.device)
         self._inputs = routed_buffers(sidecar.row, MAX_ROWS, shard.device)
         self._pool = GraphPool()
+        self._stream = torch.cuda.current_stream()
+        self._capturing = torch.cuda.Stream()  # always the same, since graphs share memory only within a stream
+        self._sizes = _GRAPH_ROWS if graphs else ()
+        self._replaced: list[int] = []
 
-        # With an empty table, no expert runs and no reply is written.
-        start, layers, sizes = time.monotonic(), shard.shard.layers, _GRAPH_ROWS if graphs else ()
-        for layer in {shard.spec.is_sparse(layer): layer for layer in layers}.values():
-            for rows in _GRAPH_ROWS:
-                self._launch(layer, rows)
+        start = time.monotonic()
+        for layer in {layer.shape: layer for layer in shard.layers.values()}.values():
+            self._compile(layer)
+            self._launch(layer, 1)  # with an empty table, no expert runs and no reply is written
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        handles = {
-            (layer, rows): self._pool.capture(functools.partial(self._launch, layer, rows))
-            for rows in reversed(sizes)
-            for layer in layers
-        }
+        self._graphs = {index: self._capture(layer) for index, layer in shard.layers.items()}
+        handles = self._handles()
         log.info("compiled the kernels and captured %d CUDA graphs in %.1f s", len(handles), time.monotonic() - start)
-        stream = torch.cuda.current_stream().cuda_stream
-        sidecar.start(layers, Graphs(stream, self._table.data_ptr(), sizes, [handles[key] for key in sorted(handles)]))
+        sidecar.start(
+            shard.shard.layers, Graphs(self._stream.cuda_stream, self._table.data_ptr(), self._sizes, handles)
+        )
 
-    def _launch(self, layer: int, rows: int) -> None:
-        device, row = self._shard.device, self._sidecar.row
-        routed = self._inputs.first(rows) if rows <= MAX_ROWS else routed_buffers(row, rows, device)
-        targets = torch.empty(rows, dtype=torch.int64, device=device)
-        self._kernels.gather(self._table, self._shard.served_ids(layer), row, routed, targets)
-        self._kernels.scatter(self._shard.parts(layer, routed), routed.experts, targets)
+    def _handles(self) -> list[int]:
+        return [handle for own in self._graphs.values() for handle in own]
+
+    def _compile(self, layer: FfnLayer) -> None:
+        """Runs every size on no frames. It shares nothing with batches, so it may come between them."""
+        inputs, table = routed_buffers(self._sidecar.row, MAX_ROWS, self._shard.device), torch.zeros_like(self._table)
+        for rows in _GRAPH_ROWS:
+            self._compute(layer, table, inputs.first(rows))
+
+    def _capture(self, layer: FfnLayer) -> list[int]:
+        """The largest first, so that the others fit in its memory."""
+        with torch.cuda.stream(self._capturing):
+            return [self._pool.capture(functools.partial(self._launch, layer, n)) for n in self._sizes[::-1]][::-1]
+
+    def _compute(self, layer: FfnLayer, table: Tensor, routed: Routed) -> None:
+        targets = torch.empty(len(routed.hidden), dtype=torch.int64, device=table.device)
+        self._kernels.gather(table, layer.places, self._sidecar.row, routed, targets)
+        self._kernels.scatter(layer.parts(routed), routed.experts, targets)
+
+    def _launch(self, layer: FfnLayer, rows: int) -> None:
+        row, device = self._sidecar.row, self._shard.device
+        self._compute(
+            layer, self._table, self._inputs.first(rows) if rows <= MAX_ROWS else routed_buffers(row, rows, device)
+        )
         self._kernels.answer(self._sidecar.done_address, on_gpu=True)
 
     def run(self) -> None:
-        self._launch(self._sidecar.batch.layer, self._sidecar.batch.rows)
+        self._launch(self._shard.layers[self._sidecar.batch.layer], self._sidecar.batch.rows)
+
+    def prepare(self, index: int, layer: FfnLayer) -> Callable[[], None]:
+        """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
+        self._compile(layer)
+        torch.cuda.current_stream().synchronize()  # which has brought the weights, too
+        graphs = self._capture(layer)
+
+        def use() -> None:
+            self._shard.replace(index, layer)
+            self._replaced += self._graphs[index]
+            self._graphs[index] = graphs
+            self._sidecar.replace_graphs(self._handles())
+
+        return use
+
+    def free_replaced(self) -> None:
+        self._stream.record_event().synchronize()
+        self._pool.release(self._replaced)
+        self._replaced = []
+        self._shard.free_replaced()
+        torch.cuda.empty_cache()  # a worker that shares the GPU may be about to take these experts

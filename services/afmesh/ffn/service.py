@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,13 +10,15 @@ import grpc
 import numpy as np
 import torch
 
+from afmesh.ffn.holdings import Holdings
 from afmesh.runtime import telemetry
 from afmesh.runtime.config import MAX_MICROBATCHES
+from afmesh.spec.placement import covers, from_bits, to_bits
 from afmesh.spec.sizes import MAX_CAPACITY
 from afmesh.transport.cuda import CudaError
 from afmesh.transport.inbound import Inbound
 from afmesh.transport.sidecar import Link, LinkFailed
-from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
+from afmesh.v1.ffn_pb2 import Holding, LinkAccept, LinkRequest
 from afmesh.v1.ffn_pb2_grpc import FfnServicer
 from afmesh.v1.monitor_pb2 import Measurements, PastFrames
 from afmesh.worker.base import Worker
@@ -23,16 +26,18 @@ from afmesh.worker.base import Worker
 log = logging.getLogger(__name__)
 
 _ADMISSION_SECONDS = 3.0  # for the registry's word on a newcomer to get here
+_HOLD_SECONDS = 1.0
 _SPAN_SECONDS = 0.25
 
 
 class FfnService(FfnServicer):
-    def __init__(self, worker: Worker, sidecar: Inbound) -> None:
+    def __init__(self, worker: Worker, sidecar: Inbound, holdings: Holdings) -> None:
         self._worker = worker
+        self._holdings = holdings
         self._sidecar = sidecar
         self._lanes: dict[int, tuple[str, int]] = {}  # each open link's sender and microbatch, by its key
         self._links = 0  # from when one is asked of the engine thread until it is given up
-        self._running = asyncio.gather(sidecar.watch(), self._free_links(), self._keep_emitting())
+        self._running = asyncio.gather(sidecar.watch(), holdings.follow(), self._free_links(), self._keep_emitting())
 
     @property
     def idle(self) -> bool:
@@ -68,6 +73,7 @@ class FfnService(FfnServicer):
                 link: Link = opening.result()[0]
                 self._lanes.pop(link.key, None)
                 link.give_up("it was closed")
+                self._holdings.need(link.key, None)
                 thread.post(lambda: sidecar.retire(link))
             elif isinstance(opening.exception(), CudaError):
                 thread.post(torch.cuda.synchronize)  # which ends the worker, if the error is one that lasts
@@ -86,6 +92,20 @@ class FfnService(FfnServicer):
             opening.add_done_callback(close)
         log.warning("dropped the link from %s: %s", request.sender, reason)
         await context.abort(grpc.StatusCode.ABORTED, reason)
+
+    async def Hold(self, request: Holding, context: Any) -> Holding:
+        mesh, holdings = self._worker.mesh, self._holdings
+        if request.key not in self._lanes:
+            await context.abort(grpc.StatusCode.ABORTED, "it closed the link")
+        try:
+            needed = from_bits(request.experts, mesh.spec)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        holdings.need(request.key, needed)
+        deadline = time.monotonic() + _HOLD_SECONDS
+        while not covers(promised := holdings.promised(request.key), needed) and time.monotonic() < deadline:
+            await mesh.changes.wait(deadline - time.monotonic())
+        return Holding(key=request.key, experts=to_bits(promised))
 
     async def _free_links(self) -> None:
         """A link that was in use when it was retired is freed once the loop has let go of it."""

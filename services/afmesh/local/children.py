@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any
 
 from afmesh.runtime import logs, notices
 from afmesh.runtime.errors import StartupError
@@ -28,13 +29,18 @@ class Child:
         self.role = arguments[0]
         self._arguments = arguments
         self._notices = notices.Listener()
-        self._environment = environment | self._notices.environment | {PARENT_VARIABLE: str(os.getpid())}
+        self.environment = environment | self._notices.environment | {PARENT_VARIABLE: str(os.getpid())}
         self._keep_fds = keep_fds
         self._process: asyncio.subprocess.Process | None = None
         self._last_error = ""
         self._ready = asyncio.Event()
         self.checked = asyncio.Event()  # once it has found nothing wrong that can be found without weights
-        self._stopping = False
+        self.stopping = False
+
+    @property
+    def pid(self) -> int:
+        """Of its latest process. Before the first it has a negative number, which is no other's."""
+        return self._process.pid if self._process else -id(self)
 
     async def ready(self) -> None:
         await self._ready.wait()
@@ -42,10 +48,10 @@ class Child:
     async def supervise(self) -> None:
         """Keeps it running. Raises, with the cause, if it cannot start."""
         failed_starts = deaths = 0
-        while not self._stopping:
+        while not self.stopping:
             started = time.monotonic()
             code = await self._run()
-            if self._stopping:
+            if self.stopping:
                 return
             # A process that was killed says nothing about whether it can start.
             crashed_early = not self._ready.is_set() and code not in (0, -signal.SIGKILL, -signal.SIGTERM)
@@ -65,10 +71,10 @@ class Child:
         # A session of its own keeps Ctrl-C away from it, so that the launcher can stop things in order.
         self._process = process = await asyncio.create_subprocess_exec(
             sys.executable, "-P", "-m", "afmesh.cli.main", *self._arguments,
-            env=self._environment, pass_fds=self._keep_fds, start_new_session=True,
+            env=self.environment, pass_fds=self._keep_fds, start_new_session=True,
             stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, limit=1 << 24,
         )  # fmt: skip
-        if self._stopping:
+        if self.stopping:
             process.kill()
         assert process.stderr is not None
         async for raw in process.stderr:
@@ -84,12 +90,17 @@ class Child:
                 self._ready.set()
         return await process.wait()
 
-    async def stop(self, grace_seconds: float) -> None:
-        """Asks it to end, and kills it if it has not within `grace_seconds` seconds."""
-        self._stopping = True
+    def stop(self, grace_seconds: float) -> Coroutine[Any, Any, None]:
+        """Asks it to end. What this returns waits for that, and kills it after `grace_seconds` seconds."""
+        asked_before, self.stopping = self.stopping, True
+        if self._process is not None and not asked_before:  # a second signal would end it without its drain
+            with contextlib.suppress(ProcessLookupError):
+                self._process.terminate()
+        return self._end(grace_seconds)
+
+    async def _end(self, grace_seconds: float) -> None:
         if (process := self._process) is not None:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                process.terminate()
+            with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), grace_seconds)
             with contextlib.suppress(ProcessLookupError):
                 process.kill()

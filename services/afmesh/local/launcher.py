@@ -6,19 +6,25 @@ import logging
 import os
 import shlex
 import socket
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Coroutine
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import aiohttp
 
 from afmesh.local.children import Child
+from afmesh.local.config import ServeConfig
+from afmesh.local.crew import Crew, layout_of
 from afmesh.local.mps import Mps
+from afmesh.local.sharing import with_gpu_share
+from afmesh.membership.client import watch
 from afmesh.runtime import config as settings
 from afmesh.runtime import hardware, logs, network, notices
 from afmesh.runtime.config import DType
-from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
-from afmesh.spec.shards import Layout
+from afmesh.spec.model import ModelSpec
+from afmesh.spec.shards import check_layout
 from afmesh.spec.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -28,30 +34,17 @@ _QUEUES_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
 _MPS_QUEUES = 96
 
 
-@dataclass(frozen=True)
-class ServeConfig:
-    name: str
-    model: settings.ModelConfig
-    layout: settings.LayoutConfig
-    engine: settings.EngineConfig
-    worker: settings.WorkerConfig
-    front: settings.FrontConfig
-    pictures: settings.PictureConfig
-    access: settings.AccessConfig
-    host: settings.HostConfig
-    logs: settings.LogConfig
-
-    def __post_init__(self) -> None:
-        if self.layout.colocated and self.engine.engine == "vllm":
-            raise StartupError("--colocated needs --engine native: unsplit vLLM is `vllm serve`")
-
-
 class Launcher:
+    _crew: Crew
+    _on_gpu: dict[str, str]  # the variables of a worker that has one
+
     def __init__(self, config: ServeConfig) -> None:
         self._config = config
         self._mps = Mps()
         self._children: list[Child] = []
-        self._supervisors: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._following: asyncio.Task[None] | None = None
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith("AFMESH_")}
         # The ports are taken first, and held across restarts of the services that use them.
         front = config.front
@@ -59,60 +52,102 @@ class Launcher:
         self._grpc = network.bind(front.host, front.effective_grpc_port, "the gRPC API", listen=False)
         self._registry = network.bind("127.0.0.1", 0, "the registry", listen=False)
 
-    def _start(self, arguments: list[str], variables: dict[str, str], *keep_fds: int) -> None:
+    def _start(self, arguments: list[str], variables: dict[str, str], *keep_fds: int, vital: bool = True) -> None:
+        """The mesh does not outlive a `vital` one that cannot start."""
         variables = self._environment | settings.to_environment(self._config.access, self._config.logs) | variables
-        self._children.append(Child(arguments, variables, keep_fds))
-        self._supervisors.append(asyncio.create_task(self._children[-1].supervise()))
+        self._children.append(child := Child(arguments, variables, keep_fds))
+        self._tasks.append(task := asyncio.create_task(child.supervise()))
+        task.add_done_callback(partial(self._ended, child, vital))
+
+    def _ended(self, child: Child | None, vital: bool, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if child is not None:
+            self._children.remove(child)
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        if not vital:
+            log.error("%s. The mesh serves on without it", error)
+        elif not self._failure.done():
+            self._failure.set_exception(error)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(partial(self._ended, None, True))
+        return task
 
     async def start(self) -> None:
-        config, layout = self._config, self._config.layout
+        config = self._config
         attention_gpus = hardware.usable_gpus(config.host.attention_device)
-        ffn_gpus = [] if layout.colocated else hardware.usable_gpus(config.host.ffn_device)
+        ffn_gpus = [] if config.layout.colocated else hardware.usable_gpus(config.host.ffn_device)
         source = await asyncio.to_thread(ModelSource.of_flags, config.name, config.model)
         spec = await asyncio.to_thread(source.spec)
         spec.check_length(config.model.max_model_len)
-        Layout.of(spec, layout.ffn_ep, layout.ffn_tp, layout.ffn_pp)  # refuses a bad one
+        check_layout(spec, config.layout)
 
         model = replace(config.model, revision=source.revision or None)  # for a restarted registry too
         if model.dtype == "auto":
             model = replace(model, dtype=cast(DType, spec.dtype_on(bool(attention_gpus or ffn_gpus))))
+        memory = [hardware.gpu_memory(gpu.uuid) for gpu in ffn_gpus]
+        config = replace(config, model=model)
+        layout = with_gpu_share(config, spec, memory, config.layout.attention * bool(attention_gpus))
+        self._config = replace(config, layout=layout)
+        self._crew = Crew(self._config, attention_gpus, [] if layout.ffn_gpu_share == 0 else ffn_gpus)
+
         front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))
         self._start(
             ["registry", "--port", str(_port(self._registry)), "--", config.name],
             settings.to_environment(model, layout),
         )
-        join = ["--registry", f"127.0.0.1:{_port(self._registry)}"]
         self._start(
-            ["router", *join, "--http-fd", str(self._http.fileno())],
+            ["router", *self._join, "--http-fd", str(self._http.fileno())],
             settings.to_environment(front, config.pictures),
             self._http.fileno(),
         )
-
-        sides = [("attention", layout.attention, attention_gpus), ("ffn", layout.ffn_workers, ffn_gpus)]
-        processes = [(layout.attention * config.engine.ranks, attention_gpus), (layout.ffn_workers, ffn_gpus)]
-        gpu_workers = sum(count for count, gpus in processes if gpus)
-        on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, gpu_workers)
-        microbatches = max(config.engine.microbatches or 1, config.engine.pipeline_parallel_size)
-        attention_on_cpu, ffn_on_cpu = (0 if gpus else count for count, gpus in processes)
-        # Each GPU worker spins on a core, and the router needs one. A preempted compute thread stalls its whole pool.
-        cores = hardware.usable_cores() - (gpu_workers + 1 if gpu_workers else 0)
-        cores -= layout.attention if config.engine.engine == "vllm" else 0  # its scheduler spins too
-        threads = hardware.cpu_threads(cores, attention_on_cpu, ffn_on_cpu, microbatches)
-        for (role, count, gpus), own_threads in zip(sides, threads, strict=True):
-            variables = settings.to_environment(config.worker, config.engine)
-            if gpus:
-                variables |= on_gpu
-            elif "OMP_NUM_THREADS" not in self._environment:
-                variables["OMP_NUM_THREADS"] = str(own_threads)
-            for _ in range(count):
-                self._start([role, *join, "--device", "cuda" if gpus else "cpu"], variables)
+        self._on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, self._crew.gpu_processes)
+        self._start_workers(vital=True)
         if model.load_format != "dummy":
             await first_of(self._download(source), self.failure())
+        self._following = self._spawn(self._follow(spec))
+
+    @property
+    def _join(self) -> list[str]:
+        return ["--registry", f"127.0.0.1:{_port(self._registry)}"]
+
+    def _serving(self, role: str) -> list[Child]:
+        return [child for child in self._children if child.role == role and not child.stopping]
+
+    def _start_workers(self, vital: bool) -> None:
+        """Those that the layout has, and the launcher lacks."""
+        for role in ("attention", "ffn"):
+            for hand in self._crew.hands(role)[len(self._serving(role)) :]:
+                variables = settings.to_environment(self._config.worker, self._config.engine)
+                if hand.on_gpu:
+                    variables |= self._on_gpu
+                elif "OMP_NUM_THREADS" not in self._environment:
+                    variables["OMP_NUM_THREADS"] = str(hand.threads)
+                self._start([role, *self._join, *hand.flags], variables, vital=vital)
+
+    async def _follow(self, spec: ModelSpec) -> None:
+        """Starts and stops workers as the registry's sizes change."""
+        async for view, placement in watch(self._join[1], self._config.access, spec):
+            if (layout := layout_of(view.config, self._crew.config.layout)) != self._crew.config.layout:
+                shared = self._crew.shares_gpus
+                self._crew = replace(self._crew, config=replace(self._config, layout=layout))
+                if self._crew.shares_gpus and not shared:
+                    log.warning("MPS was not started, so workers that share a GPU will take turns on it")
+                for registry in self._serving("registry"):  # in case it restarts with nobody to remind it
+                    registry.environment |= settings.to_environment(layout)
+                self._start_workers(vital=False)
+            for role in ("attention", "ffn"):
+                children = {child.pid: child for child in self._serving(role)}
+                for pid in self._crew.to_stop(role, list(children), view, placement):
+                    log.info("stopping the %s process %d, which the mesh no longer needs", role, pid)
+                    self._spawn(children[pid].stop(DRAIN_SECONDS + _STOP_SECONDS))
 
     async def _download(self, source: ModelSource) -> None:
         """Only once no service has found a reason why the model cannot be served. The workers wait for it."""
         if await asyncio.to_thread(source.needs_download):
-            for child in self._children:
+            for child in list(self._children):
                 if child.role != "registry":  # which the others have joined
                     await child.checked.wait()
         await asyncio.to_thread(source.download_weights)
@@ -134,7 +169,7 @@ class Launcher:
         front = self._config.front
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(front.host, front.host)
         url = f"http{'s' if front.ssl_certfile else ''}://{network.join_address(host, _port(self._http))}"
-        for child in self._children:
+        for child in list(self._children):
             if child.role in ("attention", "ffn"):
                 await child.ready()
         async with aiohttp.ClientSession() as session:
@@ -164,10 +199,12 @@ class Launcher:
         )
 
     async def failure(self) -> None:
-        await asyncio.gather(*map(asyncio.shield, self._supervisors))
+        await asyncio.shield(self._failure)
 
     async def stop(self, drain: bool) -> None:
         """The router goes first, so that running streams can finish; then each service before those it depends on."""
+        if self._following is not None:
+            self._following.cancel()
         for role in ("router", "attention", "ffn", "registry"):
             grace_seconds = DRAIN_SECONDS + _STOP_SECONDS if role == "router" and drain else _STOP_SECONDS
             await asyncio.gather(*(child.stop(grace_seconds) for child in self._children if child.role == role))

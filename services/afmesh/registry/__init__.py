@@ -1,1 +1,1 @@
-"""The registry: members, their leases, and which FFN worker holds which shard."""
+"""The registry: members, their leases, which FFN worker holds which shard, and each shard's experts."""

@@ -1,15 +1,14 @@
 """Who is admitted, and with which id, shard and GPU. Decisions only: no clock and no network."""
 
 import secrets
-from collections import Counter
 from collections.abc import Mapping
 
-from afmesh.membership.client import gpus_of
-from afmesh.membership.holders import shard_for_newcomer
+from afmesh.membership.holders import kept_shards, shard_for_newcomer
 from afmesh.membership.identity import differences, identity_of
+from afmesh.registry.arranger import Arranger
+from afmesh.registry.room import least_used_first
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.shards import Layout
-from afmesh.v1.registry_pb2 import JoinRequest, Member, MeshConfig, MeshView
+from afmesh.v1.registry_pb2 import Arrangement, JoinRequest, Member, MeshConfig, MeshView
 
 
 class Refused(Exception):
@@ -19,11 +18,14 @@ class Refused(Exception):
 class Roster:
     """Holds nothing that the members do not, so a restarted registry is whole again once they have returned."""
 
-    def __init__(self, config: MeshConfig, spec: ModelSpec, registry: Member, fingerprint: Mapping[str, str]) -> None:
-        """`fingerprint` is of the weights that the registry's own host has, if any."""
+    def __init__(
+        self, config: MeshConfig, spec: ModelSpec, registry: Member, fingerprint: Mapping[str, str],
+        copies: int | None = None,
+    ) -> None:  # fmt: skip
+        """`fingerprint` is of the weights that the registry's own host has, if any. `copies` is the arranger's."""
         self.config = config
-        self._spec = spec
-        self._shards = len(Layout.of_mesh(spec, config).shards)
+        self.arranger = Arranger(config, spec, copies)
+        self.spec = spec
         self._members = {registry.id: registry}
         self._own_digests = {part: (digest, "the registry") for part, digest in fingerprint.items()}
         self._digests: dict[str, tuple[str, str]] = {}  # by part: the workers' digest, and the first who showed it
@@ -34,24 +36,30 @@ class Roster:
         member.CopyFrom(request.member)
         if member.role not in ("router", "attention", "ffn"):
             raise Refused(f"there is no role {member.role!r}")
-        if found := differences(request.identity, identity_of(self.config, self._spec)):
+        if found := differences(request.identity, identity_of(self.config, self.spec)):
             raise Refused("; ".join(found))
         if member.role == "ffn" and self.config.colocated:
             raise Refused("the mesh is colocated, so it has no use for FFN workers")
+        if member.role == "ffn" and self.config.ffn_gpu_share and not member.pinned:
+            raise Refused("with --ffn-gpu-share, shards differ in size: give each FFN worker its --shard")
         if member.engine == "vllm" and self.config.colocated:
             raise Refused("the mesh is colocated, and a worker that runs vLLM needs FFN workers")
-        if member.pinned and member.shard >= self._shards:
-            raise Refused(f"--shard is {member.shard}, and the mesh's shards are 0 to {self._shards - 1}")
+        if not member.id and member.pinned and member.shard >= (shards := kept_shards(self.config)):
+            raise Refused(f"--shard is {member.shard}, and the mesh's shards are 0 to {shards - 1}")
         self._compare(request.fingerprint, newcomer=not member.id)
+        try:
+            self.arranger.recall(request.arrangement)
+        except ValueError as error:
+            raise Refused(f"its placement is not of this model: {error}") from None
         if self.config.dtype == "auto":
             settled = request.identity.dtype != "auto"
             self.config.dtype = request.identity.dtype if settled else request.preferred_dtype or "auto"
         if not member.id:
             member.id, member.joined = new_id(member.role), now
             if member.role == "ffn" and not member.pinned:
-                member.shard = shard_for_newcomer(self._workers("ffn"), self._shards)
+                member.shard = shard_for_newcomer(self._workers("ffn"), self.config)
             if request.gpus:
-                member.gpu, *others = self._least_used_first(list(request.gpus), member.role)
+                member.gpu, *others = least_used_first(request.gpus, member.role, self.members)
                 member.more_gpus.extend(others[: request.more_gpus])
         self.prove(member.id, request.fingerprint)
         self.update(member)
@@ -86,18 +94,19 @@ class Roster:
             self._digests.clear()
         self.revision += 1
 
-    def view(self, you: str) -> MeshView:
-        return MeshView(revision=self.revision, you=you, config=self.config, members=self._members.values())
+    @property
+    def members(self) -> list[Member]:
+        return list(self._members.values())
+
+    def view(self, you: str, known: Arrangement | None = None) -> MeshView:
+        """`known` is the arrangement that this member was last sent."""
+        arrangement = None if known is self.arranger.arrangement else self.arranger.arrangement
+        return MeshView(
+            revision=self.revision, you=you, config=self.config, members=self.members, arrangement=arrangement
+        )
 
     def _workers(self, *roles: str) -> list[Member]:
         return [member for member in self._members.values() if member.role in roles]
-
-    def _least_used_first(self, gpus: list[str], role: str) -> list[str]:
-        """A tie goes to the GPU with fewer workers of this role, since those compete for the same resource."""
-        members = self._members.values()
-        workers = Counter(gpu for member in members for gpu in gpus_of(member))
-        same_role = Counter(gpu for member in members if member.role == role for gpu in gpus_of(member))
-        return sorted(gpus, key=lambda gpu: (workers[gpu], same_role[gpu]))
 
 
 def new_id(role: str) -> str:

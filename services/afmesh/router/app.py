@@ -9,10 +9,11 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from afmesh.router import ui
+from afmesh.router import scaling, ui
 from afmesh.router.api import anthropic, openai, responses
 from afmesh.router.frontend import Frontend
 from afmesh.router.observe import metrics
+from afmesh.router.observe.placement import describe_placement, measure_experts
 from afmesh.router.observe.status import Status, describe
 from afmesh.router.server.access_log import AccessLog
 from afmesh.router.server.dialect import Dialect, Routes
@@ -27,6 +28,7 @@ DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT)
 def make_app(frontend: Frontend, api_keys: Sequence[str], dialects: Sequence[Dialect] = DIALECTS) -> FastAPI:
     app = FastAPI(title="afmesh", version=importlib.metadata.version("afmesh"), redoc_url=None)
     app.include_router(_open_routes(frontend))
+    app.include_router(scaling.routes(frontend.mesh))
     schemas: dict[str, BodySchemas] = {}
     for dialect in dialects:
         routes = Routes(dialect, frontend, api_keys)
@@ -72,8 +74,9 @@ def _add_monitoring(router: APIRouter, frontend: Frontend) -> None:
     status = Status(frontend.mesh, frontend.unavailable_reason)
 
     @router.get("/mesh")
-    async def mesh() -> dict[str, Any]:
-        return {"members": [describe(member) for member in frontend.mesh.view.members]}
+    async def mesh(experts: bool = False) -> dict[str, Any]:
+        placement = await measure_experts(frontend.mesh) if experts else describe_placement(frontend.mesh)
+        return {"members": [describe(member) for member in frontend.mesh.view.members], "placement": placement}
 
     @router.get("/metrics")
     async def scrape() -> Response:

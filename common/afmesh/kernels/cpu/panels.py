@@ -4,9 +4,11 @@ No library at hand multiplies in float32 with weights that are kept in bfloat16,
 """
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -41,19 +43,22 @@ class PanelKernels(RowwiseKernels):
         self._attend.argtypes = ctypes.c_int64, ctypes.POINTER(_Decodes)
 
     def prepare(self, weight: Matrix) -> Panels:
+        return self._prepare(weight, self._slabs)
+
+    def _prepare(self, weight: Matrix, slabs: Slabs) -> Panels:
         if isinstance(weight, Packed):
-            return self._prepare_packed(weight)
+            return self._prepare_packed(weight, slabs)
         assert isinstance(weight, Tensor)
         weight, (n, k) = weight.contiguous() if weight.dtype is torch.bfloat16 else _wide(weight), weight.shape
         source = weight.data_ptr(), 8 * weight.element_size(), n, k
         for narrow, value_bytes in ((True, 2), (False, 4)):
             size = -(-n // self._width) * self._width * k * value_bytes
-            if self._pack(torch.get_num_threads(), *source, narrow, self._slabs.room(size)):
+            if self._pack(torch.get_num_threads(), *source, narrow, slabs.room(size)):
                 break
-        panels = self._slabs.take(size)
+        panels = slabs.take(size)
         return Panels([panels], torch.tensor([(panels.data_ptr(), narrow, *[0] * _PACKED_FIELDS)]), n, k)
 
-    def _prepare_packed(self, weight: Packed) -> Panels:
+    def _prepare_packed(self, weight: Packed, slabs: Slabs) -> Panels:
         (n, k), width = weight.shape, self._width
         count = -(-n // width)
         whole = weight if n == count * width else weight.padded(count * width, k)
@@ -61,8 +66,8 @@ class PanelKernels(RowwiseKernels):
         across = (own.reshape(count, width, -1).mT.contiguous() for own in fields if own is not None)
         parts = torch.cat([own.view(count, -1).view(torch.uint8) for own in across], 1)
         parts = F.pad(parts, (0, -parts.shape[1] % LINE))
-        self._slabs.room(parts.numel())
-        held = [self._slabs.take(parts.numel()).copy_(parts.flatten())]
+        slabs.room(parts.numel())
+        held = [slabs.take(parts.numel()).copy_(parts.flatten())]
         held += [] if whole.order is None else [whole.order.contiguous()]
         kind = whole.group, whole.fp4, _SCALES.index(whole.scales.dtype), whole.zeros is not None
         order = 0 if whole.order is None else dense(held[1], torch.int32)
@@ -70,9 +75,21 @@ class PanelKernels(RowwiseKernels):
         return Panels(held, torch.tensor([entry]), n, k)
 
     def stack(self, matrices: Iterable[Matrix]) -> Panels:
-        each = [self.prepare(matrix) for matrix in matrices]
+        with closing(Slabs()) as slabs:  # its own, so that they go when it does
+            each = [self._prepare(matrix, slabs) for matrix in matrices]
         held = [tensor for own in each for tensor in own.held]
         return each[0]._replace(held=held, table=torch.cat([own.table for own in each]))
+
+    def pick(self, chosen: Sequence[tuple[Matrices, int]]) -> Panels:
+        stacks, held = cast(list[tuple[Panels, int]], chosen), list[Tensor]()
+        table = torch.stack([stack.table[index] for stack, index in stacks])
+        with closing(Slabs()) as slabs:
+            for entry, (stack, index) in zip(table, stacks, strict=True):
+                tensors = len(stack.held) // len(stack.table)
+                panels, *order = stack.held[index * tensors :][:tensors]
+                entry[0] = slabs.room(len(panels))
+                held += [slabs.take(len(panels)).copy_(panels), *order]
+        return stacks[0][0]._replace(held=held, table=table)
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
         assert isinstance(weight, Panels)

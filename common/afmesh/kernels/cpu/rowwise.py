@@ -68,7 +68,12 @@ class RowwiseKernels(Kernels):
     def gate(self, logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
         """Any rule but a plain softmax, and a shared expert, are the reference's."""
         rule = gate.rule
-        plain = not rule.sigmoid and rule.top_groups >= rule.groups and gate.bias is None and gate.ids is None
+        plain = (
+            not rule.sigmoid
+            and rule.top_groups >= rule.groups
+            and gate.bias is None
+            and into.experts.shape[1] == gate.top_k
+        )
         if not plain or gate.gains is not None or logits.dtype is not float32:
             super().gate(logits, count, gate, into)
             return

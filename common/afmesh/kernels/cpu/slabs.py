@@ -18,13 +18,15 @@ class Slabs:
     """A slab is freed with the last piece that was taken from it."""
 
     def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._taken = self._touched = 0
 
     def room(self, size: int) -> int:
         """The address of that many free bytes. They stay free until they are taken."""
         if self._taken + size > len(self._slab):
-            memory = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
+            self.close()
+            memory = self._memory = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # a kernel without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._slab, self._taken, self._touched = torch.frombuffer(memory, dtype=torch.uint8), 0, 0
@@ -38,3 +40,11 @@ class Slabs:
         piece = self._slab[self._taken : self._taken + size]
         self._taken += size + -size % LINE
         return piece
+
+    def close(self) -> None:
+        """Gives back the pages that were touched ahead."""
+        start = self._taken + -self._taken % mmap.PAGESIZE
+        if self._memory is not None and start < len(self._memory):
+            with contextlib.suppress(OSError):
+                self._memory.madvise(mmap.MADV_NOHUGEPAGE, start)  # or the kernel would fill the last one up again
+            self._memory.madvise(mmap.MADV_DONTNEED, start)

@@ -1,6 +1,6 @@
 """Every operation in plain torch. This defines what they mean; other backends are tested against it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import cast
 
@@ -46,6 +46,10 @@ class Kernels:
         """One matrix for each expert, in the form that `experts` takes."""
         return [cast(Tensor, self.prepare(matrix)) for matrix in matrices]
 
+    def pick(self, chosen: Sequence[tuple[Matrices, int]]) -> Matrices:
+        """A stack of these matrices of other stacks, all of one kind. It keeps none of the others in memory."""
+        return [cast(list[Tensor], stack)[index] for stack, index in chosen]
+
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, widened(cast(Matrix, weight), x.dtype), bias)
 
@@ -78,11 +82,10 @@ class Kernels:
         if gate.gains is not None:
             weights *= gate.gains[experts]
         into.weights[:, :top_k] = weights if rule.scale == 1 else weights * rule.scale
-        if gate.ids is not None:
-            pieces = torch.arange(into.experts.shape[1] - top_k, device=experts.device)
-            experts = torch.cat([gate.ids[experts, 0], gate.ids[experts[:, :1], 1] + pieces], 1)
+        if pieces := into.experts.shape[1] - top_k:
+            into.experts[:, top_k:] = gate.experts + torch.arange(pieces, device=experts.device)
             into.weights[:, top_k:] = logits[:, gate.experts, None].float().sigmoid() if gate.shared_logit else 1.0
-        into.experts.copy_(experts)
+        into.experts[:, :top_k] = experts
         into.experts[int(count) :] = -1
 
     def activate(self, x: Tensor, activation: Activation = SWIGLU) -> Tensor:

@@ -6,6 +6,7 @@ sit in tables on the device, so no graph depends on a link. spec.rows has the la
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,10 +15,12 @@ from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.experts import add_choices
 from afmesh.kernels.triton.fp8 import FP8_BLOCK, round_blocks
 from afmesh.kernels.types import Routed
+from afmesh.spec.placement import TURNS, Placement
 from afmesh.spec.rows import ANSWERED, BELLS, STEP_SHIFT, RowFormat
 
 _BLOCK = 1024
-_ANSWERED, _BELLS, _STEP_SHIFT = map(tl.constexpr, (ANSWERED, BELLS, STEP_SHIFT))
+_ANSWERED, _BELLS, _STEP_SHIFT, _TURNS = map(tl.constexpr, (ANSWERED, BELLS, STEP_SHIFT, TURNS))
+_BELLS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
@@ -37,127 +40,161 @@ def _fence(ON_GPU: tl.constexpr) -> None:
         tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _assign_rows(
-    experts: tl.tensor, served: tl.tensor, rows: tl.tensor, counts: tl.tensor, tokens: int,
-    TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    shard = tl.program_id(0)
-    first, stop = tl.load(served + 2 * shard), tl.load(served + 2 * shard + 1)
-    choice = tl.arange(0, BLOCK_K)[None, :]
-    count = 0
-    for begin in range(0, tokens, BLOCK):
-        token = begin + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + token[:, None] * TOP_K + choice, (token < tokens)[:, None] & (choice < TOP_K), -1)
-        goes = tl.max(((chosen >= first) & (chosen < stop)).to(tl.int32), 1)
-        tl.store(rows + shard * tokens + token, tl.where(goes > 0, count + tl.cumsum(goes, 0) - 1, -1), token < tokens)
-        count += tl.sum(goes)
-    tl.store(counts + shard, count)
-
-
 class Targets(NamedTuple):
-    """The shards that share a layer, as one lane reaches them."""
+    """The shards that share a layer, as one lane reaches them. The tensors may change between two replays."""
 
-    served: Tensor | None  # [shards, 2] int32: each one's range of expert ids. None: every token goes to all
-    slots: Tensor  # [shards, 2] int64: the addresses of each one's frame and reply
+    holders: Tensor  # [rows, TURNS] int16: see Placement.holders
+    width: Tensor  # [1] int32: how many shards there are
+    slots: Tensor  # [room, 2] int64: the addresses of each one's frame and reply
+    rows: Tensor  # [room, capacity] int32, for the kernels: each token's row in each frame, or -1
+    counts: Tensor  # [1 + room] int32, zero between two frames: the programs that have ended, and each frame's rows
     signals: int  # the address of the lane's words
-    packed: Tensor  # [1] int32: zero between two frames
+    slices: int  # the shards that hold each set of experts
+    routed: int  # a token's choices besides the shared expert's pieces
+    at_once: int  # the shards that are served side by side. Any width works, and up to this one is quickest
 
 
-@triton.jit
-def _row_of(rows: tl.tensor, shard: tl.tensor, token: tl.tensor, tokens: int, count: tl.tensor) -> tl.tensor:
-    """A token's row in a shard's frame, or -1."""
-    if rows is None:
-        row = tl.where(token < tl.load(count), token, -1)
-    else:
-        row = tl.load(rows + shard * tokens + token).to(tl.int64)
-    return row
+class Tables:
+    """One lane's. Change them between two steps: each change returns once it has reached the device."""
+
+    def __init__(self, placement: Placement, room: int, capacity: int, device: torch.device) -> None:
+        self._fixed = placement.tp, placement.spec.top_k, placement.ep * placement.tp
+        self._holders = torch.zeros(placement.holders.shape, dtype=torch.int16, device=device)
+        self._width = torch.zeros(1, dtype=torch.int32, device=device)
+        self._slots = torch.zeros((placement.pp, room, 2), dtype=torch.int64, device=device)
+        self._rows = torch.zeros((room, capacity), dtype=torch.int32, device=device)
+        self._counts = torch.zeros(1 + room, dtype=torch.int32, device=device)
+        self.switch(placement)
+
+    def targets(self, layer: int, stage: int, signals: int) -> Targets:
+        own = self._holders[layer], self._width, self._slots[stage], self._rows, self._counts
+        return Targets(*own, signals, *self._fixed)
+
+    def point_at(self, stage: int, place: int, frame: int, reply: int) -> None:
+        self._slots[stage, place].copy_(torch.tensor([frame, reply]))
+
+    def switch(self, placement: Placement) -> None:
+        self._holders.copy_(torch.from_numpy(placement.holders))
+        self._width.copy_(torch.tensor([placement.ep * placement.tp], dtype=torch.int32))
 
 
-@triton.jit(do_not_specialize=["signals", "tokens", "label"])
+@triton.jit(do_not_specialize=["signals", "tokens", "label"], do_not_specialize_on_alignment=["holders"])
 def _send(
-    hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, rows: tl.tensor, counts: tl.tensor, step: tl.tensor,
-    slots: tl.tensor, signals: tl.tensor, packed: tl.tensor, tokens: int, label: int,
-    SHARDS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr,
-    SCALES_AT: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, ON_GPU: tl.constexpr,
+    hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, count: tl.tensor, step: tl.tensor,
+    holders: tl.tensor, width: tl.tensor, slots: tl.tensor, rows: tl.tensor, counts: tl.tensor, signals: tl.tensor,
+    tokens: int, label: int,
+    SLICES: tl.constexpr, ROUTED: tl.constexpr, AT_ONCE: tl.constexpr, SHARED_AT: tl.constexpr, CAPACITY: tl.constexpr,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr,
+    SCALES_AT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, ON_GPU: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    shard = tl.program_id(1)
-    # Every load comes first, so that they wait for memory together.
-    row, frame = _row_of(rows, shard, token, tokens, counts), tl.load(slots + 2 * shard)
-    block, choice, each = tl.arange(0, BLOCK // FP8_BLOCK), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_S)
+    # These loads come first, so that they wait for memory together.
+    shards, real_tokens, number = tl.load(width), tl.load(count), tl.load(step)
+    block, choice = tl.arange(0, BLOCK // FP8_BLOCK), tl.arange(0, BLOCK_K)
     column = block[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
     values = tl.load(hidden + token * WIDTH + column, column < WIDTH, 0.0)
-    chosen = tl.load(experts + token * TOP_K + choice, choice < TOP_K)
+    chosen = tl.load(experts + token * TOP_K + choice, choice < TOP_K, -1)
     pair_weights = tl.load(weights + token * TOP_K + choice, choice < TOP_K)
-    sizes = tl.load(counts + each * (0 if rows is None else 1), each < SHARDS, 0)
-    bell = (tl.load(step).to(tl.int64) << _STEP_SHIFT) + label
-    if row >= 0:
-        address = frame + row * ROW_BYTES
-        if SCALES_AT:
-            rounded, scales = round_blocks(values.to(tl.float32))
-            tl.store(_typed(address + SCALES_AT, weights) + block, scales, block * FP8_BLOCK < WIDTH)
-            tl.store(_pointer(address, rounded.dtype) + column, rounded, column < WIDTH)
-        else:
-            tl.store(_typed(address, hidden) + column, values, column < WIDTH)
-        tl.store(_typed(address + EXPERTS_AT, experts) + choice, chosen, choice < TOP_K)
-        tl.store(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, pair_weights, choice < TOP_K)
+    one_set, real = shards == SLICES, token < real_tokens
+    holder = tl.zeros((BLOCK_K,), tl.int32)
+    if not one_set:
+        entry = chosen
+        if TOP_K > ROUTED:
+            entry = tl.where(choice < ROUTED, chosen, SHARED_AT + tl.load(experts + token * TOP_K))
+        holder = tl.load(holders + entry * _TURNS + (token + number) % _TURNS, chosen >= 0, -1).to(tl.int32)
+    if SCALES_AT:
+        rounded, scales = round_blocks(values.to(tl.float32))
+
+    for shard in range(tl.program_id(1), shards, AT_ONCE):
+        frame, own = tl.load(slots + 2 * shard), holder == shard // SLICES
+        row = tl.where(real, token, -1).to(tl.int32)
+        if real and not one_set:
+            row = tl.full((), -1, tl.int32)
+            if tl.max(own.to(tl.int32)) > 0:  # rows take their places in any order, which changes no result
+                row = tl.atomic_add(counts + 1 + shard, 1, sem="relaxed")
+        tl.store(rows + shard * CAPACITY + token, row)
+        if row >= 0:
+            address = frame + row.to(tl.int64) * ROW_BYTES
+            if SCALES_AT:
+                tl.store(_typed(address + SCALES_AT, weights) + block, scales, block * FP8_BLOCK < WIDTH)
+                tl.store(_pointer(address, rounded.dtype) + column, rounded, column < WIDTH)
+            else:
+                tl.store(_typed(address, hidden) + column, values, column < WIDTH)
+            tl.store(_typed(address + EXPERTS_AT, experts) + choice, tl.where(own, chosen, -1), choice < TOP_K)
+            tl.store(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, pair_weights, choice < TOP_K)
 
     # The program that finishes last rings. A step that is all padding rings nothing, and answers itself.
     tl.debug_barrier()
-    if tl.atomic_add(packed, 1, sem="acq_rel") == tokens * SHARDS - 1:
-        words, empty = signals.to(tl.int64).to(tl.pointer_type(tl.int64)), tl.sum(sizes) == 0
-        tl.store(packed, 0)
+    if tl.atomic_add(counts, 1, sem="acq_rel") == tokens * AT_ONCE - 1:
+        words, empty = signals.to(tl.int64).to(tl.pointer_type(tl.int64)), real_tokens == 0
+        bell = (number.to(tl.int64) << _STEP_SHIFT) + label
+        tl.store(counts, 0)
         tl.store(words + _ANSWERED, tl.where(empty, bell + 1, 0))
         _fence(ON_GPU)
         tl.debug_barrier()
-        tl.store(words + _BELLS + each, bell + sizes, each < tl.where(empty, 0, SHARDS))
+        for first in range(0, tl.where(empty, 0, shards), _BELLS_AT_ONCE):
+            each = first + tl.arange(0, _BELLS_AT_ONCE)
+            counted = each < tl.where(one_set, 0, shards)
+            sizes = tl.load(counts + 1 + each, counted, 0, volatile=True)
+            tl.store(words + _BELLS + each, bell + tl.where(one_set, real_tokens, sizes), each < shards)
+            tl.debug_barrier()
+            tl.store(counts + 1 + each, 0, counted)
 
 
-def send(routed: Routed, count: Tensor, step: Tensor, label: int, to: Targets, row: RowFormat) -> Tensor | None:
-    """Copies each of the first `count` tokens to the frame of every shard that serves one of its experts, and rings.
+def send(routed: Routed, count: Tensor, step: Tensor, label: int, to: Targets, row: RowFormat) -> None:
+    """Copies each of the first `count` tokens to the shards that take its choices, and rings. `label` lacks its step.
 
-    `label` lacks its step. Returns each token's row in each frame or -1, [shards, tokens], if the frames differ.
+    A frame names only the choices that are its shard's to compute, since other shards may hold the same experts.
     """
-    tokens, shards, block_k = len(routed.hidden), len(to.slots), triton.next_power_of_2(row.top_k)
-    rows = None
-    if to.served is not None:
-        rows, count = routed.experts.new_empty((shards, tokens)), routed.experts.new_empty(shards)
-        _assign_rows[(shards,)](routed.experts, to.served, rows, count, tokens, row.top_k, block_k, 256)
-    _send[(tokens, shards)](
-        *routed, rows, count, step, to.slots, to.signals, to.packed, tokens, label, shards, row.width, row.top_k,
-        row.experts_at, row.bytes, row.fp8 * row.scales_at, triton.next_power_of_2(shards), block_k,
+    tokens = len(routed.hidden)
+    _send[(tokens, to.at_once)](
+        *routed, count, step, *to[:6], tokens, label, *to[6:], len(to.holders) // 2, to.rows.shape[1],
+        row.width, row.top_k, row.experts_at, row.bytes, row.fp8 * row.scales_at, triton.next_power_of_2(row.top_k),
         max(triton.next_power_of_2(row.width), _BLOCK), step.is_cuda,
     )  # fmt: skip
-    return rows
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _add_replies(
+    total: tl.tensor, first: tl.tensor, shards: tl.tensor, slots: tl.tensor, rows: tl.tensor, out: tl.tensor,
+    column: tl.tensor, AT_ONCE: tl.constexpr, CAPACITY: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    for offset in tl.static_range(AT_ONCE):
+        shard = first + offset
+        row = tl.load(rows + shard * CAPACITY).to(tl.int64)
+        reply = _typed(tl.load(slots + 2 * shard + 1), out) + row * WIDTH
+        total += tl.load(reply + column, column < tl.where((row >= 0) & (shard < shards), WIDTH, 0), 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
 def _combine(
-    slots: tl.tensor, rows: tl.tensor, count: tl.tensor, out: tl.tensor, tokens: int,
-    SHARDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    width: tl.tensor, slots: tl.tensor, rows: tl.tensor, out: tl.tensor,
+    AT_ONCE: tl.constexpr, CAPACITY: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for shard in tl.static_range(SHARDS):
-        row = _row_of(rows, shard, token, tokens, count)
-        reply = _typed(tl.load(slots + 2 * shard + 1), out) + row * WIDTH
-        total += tl.load(reply + column, column < tl.where(row >= 0, 1, 0) * WIDTH, 0.0).to(tl.float32)
+    shards, total = tl.load(width), tl.zeros((BLOCK,), tl.float32)
+    # Outside the loop, the first shards' addresses need not wait for the width.
+    total = _add_replies(total, 0, shards, slots, rows + token, out, column, AT_ONCE, CAPACITY, WIDTH)
+    for first in range(AT_ONCE, shards):
+        total = _add_replies(total, first, shards, slots, rows + token, out, column, 1, CAPACITY, WIDTH)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
-def combine(to: Targets, rows: Tensor | None, count: Tensor, out: Tensor) -> Tensor:
+def combine(to: Targets, out: Tensor) -> Tensor:
     """Adds each token's replies, in the order of the shards. Padding gets zeros."""
     tokens, width = out.shape
-    _combine[(tokens, triton.cdiv(width, _BLOCK))](to.slots, rows, count, out, tokens, len(to.slots), width, _BLOCK)
+    _combine[(tokens, triton.cdiv(width, _BLOCK))](
+        to.width, to.slots, to.rows, out, to.at_once, to.rows.shape[1], width, _BLOCK
+    )
     return out
 
 
-@triton.jit(do_not_specialize=["first", "stop"])
+@triton.jit
 def _gather(
     table: tl.tensor, hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, targets: tl.tensor,
-    first: int, stop: int, FRAMES: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    places: tl.tensor, IDS: tl.constexpr, FRAMES: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
     EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr, SCALES_AT: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -185,21 +222,22 @@ def _gather(
         inside = choice < TOP_K
         chosen = tl.load(_typed(address + EXPERTS_AT, experts) + choice, choice < real * TOP_K, -1)
         pair_weights = tl.load(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, choice < real * TOP_K, 0.0)
-        local = tl.where((chosen >= first) & (chosen < stop), chosen - first, -1)
+        local = tl.load(places + chosen, (chosen >= 0) & (chosen < IDS), -1)
         tl.store(experts + token * TOP_K + choice, local, inside)
         tl.store(weights + token * TOP_K + choice, pair_weights, inside)
         tl.store(targets + token, target)
 
 
-def gather(table: Tensor, served: range, row: RowFormat, into: Routed, targets: Tensor) -> None:
-    """Joins frames into one batch, numbering experts from the shard's first. Spare rows get no expert.
+def gather(table: Tensor, places: Tensor, row: RowFormat, into: Routed, targets: Tensor) -> None:
+    """Joins frames into one batch, with each expert's place in its stacks for its id. Spare rows get no expert.
 
+    places: [ids] int32, or -1 for an expert that is not here.
     table: [frames, 3] each frame's rows, address and reply address; zero past the last frame.
     targets: [tokens] receives the address of each row's reply, or zero.
     """
     span, warps = tiles.row_span(len(targets), row.width)
     _gather[(len(targets), triton.cdiv(row.width, span))](
-        table, *into, targets, served.start, served.stop, len(table), row.width, row.top_k,
+        table, *into, targets, places, len(places), len(table), row.width, row.top_k,
         row.experts_at, row.bytes, row.fp8 * row.scales_at, triton.next_power_of_2(row.top_k), span, num_warps=warps,
     )  # fmt: skip
 

@@ -44,7 +44,7 @@ def _keep_groups(
 
 @triton.jit
 def _gate(
-    logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, ids: tl.tensor, gains: tl.tensor,
+    logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, gains: tl.tensor,
     scale: float, experts: tl.tensor, weights: tl.tensor, stride: int,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, SHARED_LOGIT: tl.constexpr,
     SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr,
@@ -72,8 +72,7 @@ def _gate(
         best = tl.min(tl.where(keys == key, expert, BLOCK_E))
         # Without a bias the key is the score itself, which is never negative.
         score = key.to(tl.float32, bitcast=True) if bias is None else tl.sum(tl.where(expert == best, scores, 0.0))
-        # The shared expert's pieces go with the first choice.
-        chosen = tl.where((choice == k) | (choice >= (TOP_K if k == 0 else BLOCK_K)), best, chosen)
+        chosen = tl.where(choice == k, best, chosen)
         shares = tl.where(choice == k, score, shares)
         keys = tl.where(expert == best, _TAKEN, keys)
     if RENORMALIZE:
@@ -81,9 +80,9 @@ def _gate(
     shares *= scale
     if gains is not None:
         shares *= tl.load(gains + chosen)
-    if ids is not None:
+    if CHOICES > TOP_K:
         shared = choice >= TOP_K
-        chosen = tl.load(ids + 2 * chosen + shared.to(tl.int32)) + tl.maximum(choice - TOP_K, 0)
+        chosen = tl.where(shared, EXPERTS + choice - TOP_K, chosen)
         share = tl.sigmoid(tl.load(logits + token * logit_stride + EXPERTS).to(tl.float32)) if SHARED_LOGIT else 1.0
         shares = tl.where(shared, share, shares)
     tl.store(experts + token * stride + choice, tl.where(real, chosen, -1), choice < CHOICES)
@@ -93,7 +92,7 @@ def _gate(
 def gate(logits: Tensor, count: Tensor, gate: Gate, into: Routed) -> None:
     rule, choices = gate.rule, into.experts.shape[1]
     _gate[(len(logits),)](
-        logits, logits.stride(0), count, gate.bias, gate.ids, gate.gains, rule.scale,
+        logits, logits.stride(0), count, gate.bias, gate.gains, rule.scale,
         into.experts, into.weights, into.experts.stride(0), gate.experts, gate.top_k, choices, gate.shared_logit,
         rule.sigmoid, rule.groups, rule.top_groups, rule.group_top_k, rule.renormalize,
         triton.next_power_of_2(gate.experts), triton.next_power_of_2(choices), num_warps=1,

@@ -1,6 +1,6 @@
 """The CUDA backend. Dense products with 16-bit matrices stay with cuBLAS."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
@@ -62,6 +62,13 @@ class TritonKernels(Kernels):
         if isinstance(listed[0], Packed):
             return strips.stack(cast(list[Packed], listed), self._dtype)
         return torch.stack(cast(list[Tensor], listed))
+
+    def pick(self, chosen: Sequence[tuple[Matrices, int]]) -> Prepared:
+        if isinstance(first := chosen[0][0], Strips):
+            return strips.pick(cast(list[tuple[Strips, int]], chosen))
+        if isinstance(first, Fp8):
+            return self.stack(Fp8(own.values[at], own.scales[at]) for own, at in cast(list[tuple[Fp8, int]], chosen))
+        return self.stack(cast(Tensor, own)[at] for own, at in chosen)
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, Strips):

@@ -6,6 +6,7 @@ its even columns in its low half, and its odd ones in its high. Scales and negat
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,9 +76,18 @@ def integer_bias(dtype: torch.dtype) -> int:
 def stack(matrices: Sequence[Packed], dtype: torch.dtype) -> Strips:
     """For products with inputs of that type."""
     run = 2 if _has_warp_groups(matrices[0].codes.device) else 8 if matrices[0].fp4 else 4  # as Triton chooses
-    fields = zip(*(_one(matrix, dtype, run) for matrix in matrices), strict=True)
-    words, scales, *others = (None if own[0] is None else torch.stack(own) for own in fields)
+    return _joined([_one(matrix, dtype, run) for matrix in matrices], *matrices[0].shape, matrices[0].group, run)
+
+
+def pick(chosen: Sequence[tuple[Strips, int]]) -> Strips:
+    each = [[None if field is None else field[index] for field in own[:5]] for own, index in chosen]
+    return _joined(each, *chosen[0][0][5:])
+
+
+def _joined(each: Sequence[Sequence[Any]], n: int, k: int, group: int, run: int) -> Strips:
+    words, scales, zeros, factors, order = (
+        None if own[0] is None else torch.stack(own) for own in zip(*each, strict=True)
+    )
     assert words is not None
     assert scales is not None
-    zeros, factors, order = others
-    return Strips(words, scales, zeros, factors, order, *matrices[0].shape, matrices[0].group, run)
+    return Strips(words, scales, zeros, factors, order, n, k, group, run)

@@ -110,6 +110,15 @@ void afm_route(Loop *loop, int link, int shard) {
     unlock(loop);
 }
 
+void afm_resize(Loop *loop, const Setup *setup) {
+    lock(loop);
+    Setup *own = &loop->setup;
+    for (uint32_t lane = 0; lane < own->lanes; lane++)
+        for (uint32_t shard = 0; shard < own->shards; shard++) loop->lanes[lane].route[shard] = NULL;
+    own->shards = setup->shards, own->width = setup->width, own->first_shard = setup->first_shard;
+    unlock(loop);
+}
+
 bool afm_routed(Loop *loop, int lane) {
     lock(loop);
     bool routed = is_routed(loop, &loop->lanes[lane]);

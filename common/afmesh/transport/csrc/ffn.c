@@ -172,6 +172,12 @@ bool afm_reload(Loop *loop, const Setup *setup) {
     return idle;
 }
 
+void afm_replace_graphs(Loop *loop, void *const *graphs) {
+    lock(loop);
+    loop->setup.graphs = graphs;
+    unlock(loop);
+}
+
 void afm_totals(Loop *loop, Totals *totals) {
     lock(loop);
     *totals = loop->ffn.totals;

@@ -110,14 +110,12 @@ static const char *find_ucx(Loop *loop) {
 
 Loop *afm_start(const Setup *setup, char error[TEXT]) {
     size_t routes = (size_t)setup->lanes * setup->shards;
-    Loop *loop = calloc(1, sizeof *loop + routes * sizeof(Link *));
+    Loop *loop = calloc(1, sizeof *loop);
     const char *problem = loop ? NULL : "no memory is left";
     if (setup->layers > MAX_LAYERS || setup->lanes > MAX_LANES || routes > MAX_LINKS)
         problem = "there are too many layers, lanes or shards";
     if (!problem) {
         loop->setup = *setup, loop->role = setup->batch ? &ffn_role : &attention_role;
-        for (size_t lane = 0; lane < setup->lanes; lane++)
-            loop->lanes[lane].route = (Link **)(loop + 1) + lane * setup->shards;
         pthread_mutex_init(&loop->mutex, NULL);
         problem = find_ucx(loop);
     }

@@ -118,6 +118,8 @@ EXPORT bool afm_close(Loop *loop, int link); // of a failed link. False while it
 
 // An attention worker's. A lane is routed while it has a ready link to every shard.
 EXPORT void afm_route(Loop *loop, int link, int shard);
+// Takes another layout's `shards`, `width` and `first_shard`, while no step runs. Every link must be routed again.
+EXPORT void afm_resize(Loop *loop, const Setup *setup);
 EXPORT bool afm_routed(Loop *loop, int lane);
 EXPORT void afm_begin(Loop *loop, int lane, uint32_t step, const uint8_t context[CONTEXT_BYTES], bool host_waits);
 EXPORT double afm_end(Loop *loop, int lane, uint32_t step); // the step's seconds at the FFN
@@ -125,6 +127,7 @@ EXPORT double afm_end(Loop *loop, int lane, uint32_t step); // the step's second
 // An FFN worker's. The last two return how many they copied.
 // Takes the layers, stream, table and graphs of another shard. False, with nothing changed, while a link is in use.
 EXPORT bool afm_reload(Loop *loop, const Setup *setup);
+EXPORT void afm_replace_graphs(Loop *loop, void *const *graphs); // a batch that runs keeps its own
 EXPORT void afm_totals(Loop *loop, Totals *totals);
 EXPORT int afm_history(Loop *loop, PastFrame frames[FRAMES_KEPT]);
 EXPORT int afm_visits(Loop *loop, Visit visits[VISITS_KEPT]); // those that have ended since the last call
@@ -150,10 +153,10 @@ typedef struct {
 } Link;
 
 typedef struct {
-    Link **route;   // for each shard
-    uint64_t label; // of the latest layer that was rung
-    int awaited;    // replies
-    int steps;      // begun and not ended
+    Link *route[MAX_LINKS]; // for each shard
+    uint64_t label;         // of the latest layer that was rung
+    int awaited;            // replies
+    int steps;              // begun and not ended
     double rung_at, released_at;
     struct {
         uint8_t context[CONTEXT_BYTES];

@@ -15,7 +15,6 @@ from afmesh.transport.outbound import Position
 class LocalRoute:
     """Stands in for a `Route`."""
 
-    copies = 1
     calls_cuda = False
     broken = False
     position = Position()

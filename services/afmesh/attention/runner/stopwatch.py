@@ -84,7 +84,6 @@ class MarkedPort:
     """An `FfnPort` that marks both ends of every exchange."""
 
     def __init__(self, port: FfnPort, stopwatch: Stopwatch) -> None:
-        self.copies = port.copies
         self._port = port
         self._mark = stopwatch.mark
 

@@ -14,7 +14,7 @@ from afmesh.attention.ffn_client.pool import FfnPool
 from afmesh.attention.runner.stopwatch import DeviceStopwatch, HostStopwatch, MarkedPort, Stopwatch, Timing
 from afmesh.attention.vllm.plugin import FFN_WAIT_SECONDS
 from afmesh.models.decoder import exhaust
-from afmesh.models.gating import Router
+from afmesh.models.gating import Router, choose_dense
 from afmesh.runtime.lifecycle import Changes
 from afmesh.spec.rows import STEP_MODULUS
 from afmesh.v1.monitor_pb2 import PastStep
@@ -33,14 +33,12 @@ class Stage:
         self.pool = FfnPool(worker, range(lane, lane + 1), capacity, self._answers)
         self._route = route = self.pool.routes[lane]
         self._routers = {
-            layer: Router(spec, layer, worker.weights, worker.kernels, worker.layout)
-            for layer in filter(spec.is_sparse, layers)
+            layer: Router(spec, layer, worker.weights, worker.kernels) for layer in filter(spec.is_sparse, layers)
         }
         worker.weights.release()
         self._stopwatch: Stopwatch = DeviceStopwatch(count * trace_layers) if worker.on_gpu else HostStopwatch(count)
         self._port = MarkedPort(route, self._stopwatch) if self._stopwatch.marks_layers else route
         self._count = torch.zeros(1, dtype=torch.int32, device=worker.device)  # zero outside a real step
-        self._rows = torch.arange(capacity, dtype=torch.int32, device=worker.device)
         if worker.on_gpu:
             torch.cuda.current_stream().synchronize()  # vLLM's thread has other streams
         self.changes = Changes()
@@ -113,10 +111,8 @@ class Stage:
         routed.hidden.copy_(hidden)
         if router := self._routers.get(layer):
             router.choose(routed, self._count)
-        else:  # spread over the dense MLP's copies
-            rows = self._rows[: len(hidden)]
-            routed.experts.fill_(-1)
-            routed.experts[:, 0] = torch.where(rows < self._count, rows % self._route.copies, -1)
+        else:
+            choose_dense(routed)
         return exhaust(self._port.exchange(layer, routed, self._count), self._wait)
 
     def _wait(self, answered: Callable[[], bool]) -> None:

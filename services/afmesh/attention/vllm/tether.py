@@ -58,6 +58,8 @@ class Stages(StagesServicer):
                     lose(kind(f"vLLM's rank {rank} failed: {report.error}"))
                     return
                 before, self.reports[report.stage] = self.missing(), report
+                if (placement := min(own.placement for own in self.reports)) != self._mesh.me.placement:
+                    self._mesh.announce(placement=placement)
                 for step in report.steps:
                     self.on_step(report.stage, step)
                 for watcher in self.watchers if self.missing() != before else ():
@@ -156,7 +158,8 @@ class Tether:
             while True:
                 state = StageReport(
                     stage=index, missing=pool.missing(), links=pool.links_in_use(), failovers=pool.failovers,
-                    retries=stage.retries, unreachable=pool.unreachable(), **pool.routes[index].position._asdict(),
+                    retries=stage.retries, unreachable=pool.unreachable(), placement=pool.placement.number,
+                    **pool.routes[index].position._asdict(),
                 )  # fmt: skip
                 if state == sent and not stage.finished:
                     await stage.changes.wait(_POSITION_SECONDS)

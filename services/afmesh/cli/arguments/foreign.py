@@ -121,10 +121,9 @@ FOREIGN = {
     **_refused("use --hf-overrides", "hf-config-path= rope-scaling= rope-theta="),
     **_refused("give --generation-config a folder with a generation_config.json", "override-generation-config="),
     **_refused(
-        "experts stay on their shards, and --ffn-replicas adds copies of every shard",
-        "enable-eplb eplb-config= num-redundant-experts= eplb-window-size= eplb-step-interval= "
-        "expert-placement-strategy=", "linear",
+        "it is a key of --eplb-config", "num-redundant-experts= eplb-window-size= eplb-step-interval=",
     ),
+    **_refused("shards start with equal ranges; see --enable-eplb", "expert-placement-strategy=", "linear"),
     **_refused("use the model's files in Hugging Face's format", "tokenizer-mode= config-format=", "auto", "hf"),
     **_refused(
         "afmesh only generates text, so use vLLM for this model",
@@ -156,7 +155,7 @@ FOREIGN = {
     **_refused("use --quantization, or a quantized checkpoint", "quantization-config="),
     **_refused("--kv-cache-dtype holds for all layers, so leave out one of the two", "kv-cache-dtype-skip-layers=+"),
     **_refused("use --kv-cache-memory-bytes", "num-gpu-blocks-override= kv-offloading-size="),
-    **_refused("--ffn-device cpu keeps the experts in the host's memory", "cpu-offload-gb= offload-group-size=", "0"),
+    **_refused("--ffn-gpu-share says how many experts stay on the GPU", "cpu-offload-gb= offload-group-size=", "0"),
     **_refused("use --attention-device and --ffn-device", "device=", "auto"),
     **_refused("set CUDA_VISIBLE_DEVICES", "device-ids="),
     **_refused("set OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "otlp-traces-endpoint="),

@@ -26,6 +26,7 @@ from afmesh.planner.workload import Workload
 from afmesh.runtime.lifecycle import first_of
 from afmesh.spec.formats import UNQUANTIZED
 from afmesh.spec.model import ModelSpec
+from afmesh.spec.placement import Placement
 from afmesh.spec.shards import Layout
 from afmesh.transport import cuda
 from afmesh.transport.inbound import Inbound
@@ -96,12 +97,12 @@ class _Sender:
 
     def __init__(self, thread: EngineThread, work: Workload, device: torch.device, shards: int) -> None:
         spec, on_gpu = _dense(work, _SLICE * shards), device.type == "cuda"
+        placement = Placement.of(spec, tp=shards)
         self.links: list[Link] = []
         self._thread = thread
-        self._shards = shards
         self._sidecar = Outbound(work.row, "lo", on_gpu, thread.wakeup_fd, 1, [range(shards)] * _LAYERS)
         _IN_USE.append(self)
-        self._route = (DeviceRoute if on_gpu else HostRoute)(self._sidecar, 0, spec, Layout.of(spec, tp=shards), _ROWS)
+        self._route = (DeviceRoute if on_gpu else HostRoute)(self._sidecar, 0, placement, _ROWS)
         self._route.outbox(0, _ROWS).experts.fill_(-1)[:, 0] = 0
         self._count = torch.zeros(1, dtype=torch.int32, device=device)
         self._step = 0
@@ -113,7 +114,7 @@ class _Sender:
                 self._graphs[rows] = self._pool.capture(partial(self._layers, rows))
 
     def connect(self, pipe: Connection, shortcut: bool) -> None:
-        for shard in range(self._shards):
+        for shard in self._route.placement.shards:
             slots, request = self._sidecar.request(_ROWS, self._sidecar.on_gpu, shortcut)
             pipe.send(request.SerializeToString())
             link = self._sidecar.connect(slots, 0, LinkAccept.FromString(pipe.recv()))

@@ -144,7 +144,7 @@ class KernelProbe:
             int(whole.projection_parameters * self._weight_bytes), self._budget // 8 * (device.type == "cuda")
         )
         spec = self._truncate(replace(whole, vocab_size=vocab_size), layer_bytes, bool(whole.sparse_layers))
-        decoder = Decoder(spec, self._weights, self._kernels, Layout.of(spec))
+        decoder = Decoder(spec, self._weights, self._kernels)
         costs = CacheBytes.of(spec, work.kv_dtype)
         states = min(max(self._budget // costs.bounded, 4), _SEQUENCES[-1]) if costs.recurrent else 0
         pool_pages = max(self._budget // (costs.page + (not states) * costs.bounded), _SEQUENCES[-1])

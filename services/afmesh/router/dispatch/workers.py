@@ -15,7 +15,6 @@ from afmesh.runtime import rpc
 from afmesh.runtime.errors import InvalidRequest, Overloaded, Unavailable
 from afmesh.runtime.fair_queue import FairQueue
 from afmesh.runtime.lifecycle import Changes, first_of
-from afmesh.spec.shards import Layout
 from afmesh.v1 import attention_pb2 as pb
 from afmesh.v1.attention_pb2_grpc import AttentionStub
 from afmesh.v1.registry_pb2 import Member
@@ -118,7 +117,6 @@ class Workers:
 
     def __init__(self, mesh: Membership) -> None:
         self._mesh = mesh
-        self._layout = Layout.of_mesh(mesh.spec, mesh.config)
         self._streams: dict[str, WorkerStream] = {}
         self._undelivered: WeakKeyDictionary[Listener, int] = WeakKeyDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -215,7 +213,7 @@ class Workers:
         if blocked := [stream.status.blocked for stream in self._streams.values() if stream.status]:
             return max(blocked, key=len) or "an attention worker"
         held = {member.shard for member in self._mesh.members("ffn", "ready")}
-        absent = [str(shard) for shard in self._layout.shards if shard.index not in held]
+        absent = [str(shard) for shard in self._mesh.placement.shards if shard.index not in held]
         if absent and not self._mesh.config.colocated:
             return f"an attention worker, and an FFN worker for {', '.join(absent)}"
         return "an attention worker"

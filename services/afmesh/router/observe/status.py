@@ -12,7 +12,7 @@ from afmesh.router.observe.load import load_between
 from afmesh.router.observe.survey import Survey, survey
 from afmesh.router.observe.timeline import timeline
 from afmesh.router.observe.verdict import judge
-from afmesh.spec.shards import Layout
+from afmesh.spec.shards import Shard
 from afmesh.v1.registry_pb2 import Member
 
 Json = dict[str, Any]
@@ -37,10 +37,13 @@ class Status:
         """`unavailable_reason` says why no request would succeed now, if so."""
         self._mesh = mesh
         self._unavailable_reason = unavailable_reason
-        self._shards = () if mesh.config.colocated else Layout.of_mesh(mesh.spec, mesh.config).shards
         self._latest: Survey = {}
         self._latest_at = -2 * _WINDOW_SECONDS
         self._measuring: asyncio.Future[Json] | None = None
+
+    @property
+    def _shards(self) -> tuple[Shard, ...]:
+        return () if self._mesh.config.colocated else self._mesh.placement.shards
 
     async def report(self) -> Json:
         """Returns at the end of the current window."""

@@ -1,0 +1,172 @@
+"""The registry's steps toward other sizes, what fits, and what `afmesh serve` starts and stops for them."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from afmesh.local.config import ServeConfig
+from afmesh.local.crew import Crew
+from afmesh.local.sharing import with_gpu_share
+from afmesh.registry.arranger import Arranger
+from afmesh.registry.room import shortfall
+from afmesh.runtime import hardware
+from afmesh.runtime.config import EngineConfig, HostConfig, LayoutConfig, ModelConfig
+from afmesh.runtime.errors import StartupError
+from afmesh.spec.footprint import shard_bytes
+from afmesh.spec.placement import Placement
+from afmesh.v1.monitor_pb2 import Measurements
+from afmesh.v1.registry_pb2 import Member, MeshConfig, MeshView, Sizes
+from support.placements import SPEC, scattered
+
+GIB = 1 << 30
+GPU = hardware.Gpu("GPU-0", "", "")
+
+
+def mesh_config(ep):
+    return MeshConfig(attention=1, ffn_ep=ep, ffn_tp=1, ffn_pp=1, ffn_replicas=1, dtype="bfloat16")
+
+
+def sizes(ep, attention=1):
+    return Sizes(attention=attention, ffn_ep=ep, ffn_replicas=1)
+
+
+def workers(shards, placement, **more):
+    alike = {"state": "ready", "placement": placement, "host": "h"} | more
+    ffn = [Member(id=f"f{shard}", role="ffn", shard=shard, pid=10 + shard, **alike) for shard in range(shards)]
+    return [Member(id="a", role="attention", pid=1, **alike), *ffn]
+
+
+def settle(arranger, shards, steps=99):
+    while steps and arranger.advance(workers(shards, arranger.placement.number)):
+        steps -= 1
+
+
+def test_experts_move_only_when_every_shard_has_a_worker_and_all_have_taken_the_last_step():
+    arranger = Arranger(mesh_config(2), SPEC)
+    arranger.resize(sizes(3))
+    assert not arranger.advance(workers(2, 2))
+    assert not arranger.advance(workers(3, 1))
+    assert arranger.advance(workers(3, 2))
+    assert not arranger.advance(workers(3, 2))
+    assert 0 < arranger.layers_left < SPEC.layers
+    settle(arranger, 3)
+    assert (arranger.placement.ep, arranger.moving) == (3, False)
+
+
+def test_a_shard_that_goes_is_emptied_even_without_its_worker():
+    arranger = Arranger(mesh_config(3), SPEC)
+    arranger.resize(sizes(1))
+    settle(arranger, 1)
+    assert np.array_equal(arranger.placement.held, Placement.of(SPEC).held)
+
+
+@pytest.mark.parametrize(("flags", "ends_with"), [(2, 3), (4, 4)])
+def test_a_restarted_registry_goes_on_from_its_members_unless_its_flags_are_new(flags, ends_with):
+    before, after = Arranger(mesh_config(2), SPEC), Arranger(config := mesh_config(flags), SPEC)
+    before.resize(sizes(3))
+    older = before.arrangement
+    settle(before, 3, steps=2)
+    for brought in (older, before.arrangement, older):
+        after.recall(brought)
+    assert np.array_equal(after.placement.held, before.placement.held)
+    assert (after.arrangement == before.arrangement) == (flags == 2)
+    settle(after, 4)
+    assert config.ffn_ep == after.placement.ep == ends_with
+
+
+def test_a_number_never_names_two_tables():
+    mine, other = Arranger(mesh_config(2), SPEC), Arranger(mesh_config(2), SPEC)
+    mine.resize(sizes(3)), other.resize(sizes(1))
+    mine.recall(other.arrangement)
+    assert mine.arrangement.number == 3
+
+
+def test_a_step_that_a_worker_cannot_take_is_taken_back():
+    arranger = Arranger(mesh_config(2), SPEC)
+    even = arranger.placement.held
+    arranger.rebalance(scattered(SPEC, 2).held)
+    settle(arranger, 2, steps=1)
+    assert arranger.advance(workers(2, 1, trouble="no memory"))
+    assert (arranger.placement.held is even, arranger.moving) == (True, False)
+
+    arranger.resize(sizes(1))
+    settle(arranger, 2, steps=1)
+    assert not arranger.advance(workers(2, 1, trouble="no memory"))  # that was asked for, so it stays
+    arranger.resize(sizes(2))
+    assert (arranger.placement.held is even, arranger.moving) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "free", "wanted", "launched", "lacking"),
+    [
+        ("011", 8, sizes(1), False, "GPU-1"),  # the layers in transit
+        ("011", 10, sizes(1), False, ""),
+        ("012", 10, sizes(1), False, "GPU-1"),
+        ("012", 17, sizes(1), False, ""),
+        ("012", 1, sizes(3), False, ""),
+        ("012", 1, sizes(3), True, "GPU-0"),
+        ("012", 7, sizes(3), True, ""),
+        ("012", 1, sizes(2, attention=2), True, "GPU-1"),
+        ("012", 1, sizes(2, attention=2), False, ""),
+    ],
+)
+def test_sizes_are_refused_where_a_device_lacks_room(gpus, free, wanted, launched, lacking):
+    members, held = workers(2, 1), shard_bytes(SPEC, Placement.of(SPEC, 2).shards[0], "bfloat16")
+    for member, gpu in zip(members, gpus, strict=True):
+        member.gpu = f"GPU-{gpu}"
+    found = {own.id: Measurements(free_bytes=free * GIB, weight_bytes=held * (own.role == "ffn")) for own in members}
+    pool = {own.gpu: free * GIB for own in members} if launched else None
+    assert shortfall(SPEC, mesh_config(2), wanted, members, found, pool).partition(" ")[0] == lacking
+
+
+def test_free_memory_stays_within_a_containers_limit(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert hardware.free_memory("", tmp_path) > 1000
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert hardware.free_memory("", tmp_path) == 700
+
+
+def serving(**groups):
+    defaults = {item.name: item.type() for item in fields(ServeConfig)}
+    return ServeConfig(**defaults | {"model": ModelConfig(dtype="bfloat16")} | groups)
+
+
+def share_on(*gibibytes, **groups):
+    return with_gpu_share(serving(**groups), SPEC, [(size * GIB, size * GIB) for size in gibibytes], 1).ffn_gpu_share
+
+
+def test_a_gpu_gets_the_experts_that_fit_beside_a_useful_pool():
+    assert share_on() is share_on(24) is None
+    assert share_on(3) == 0
+    assert 0 < share_on(8) < share_on(12) < share_on(16) < 1
+    assert share_on(12, 12) > share_on(12)  # attention has one of its own
+    assert share_on(12, engine=EngineConfig(kv_cache_memory_bytes=4 * GIB)) < share_on(12)
+    assert share_on(12, layout=LayoutConfig(enable_eplb=True)) < share_on(12)
+    assert share_on(12, model=ModelConfig(dtype="bfloat16", quantization="int4")) is None
+    assert share_on(8, host=HostConfig(ffn_device="cuda")) is share_on(8, layout=LayoutConfig(ffn_ep=2)) is None
+    assert share_on(24, layout=LayoutConfig(ffn_gpu_share=0.3)) == 0.3
+    with pytest.raises(StartupError, match="needs a GPU"):
+        share_on(layout=LayoutConfig(ffn_gpu_share=0.3))
+    with pytest.raises(StartupError, match="--ffn-device cuda puts all experts there"):
+        share_on(8, layout=LayoutConfig(ffn_gpu_share=0.3), host=HostConfig(ffn_device="cuda"))
+
+
+def test_beside_a_cpu_each_worker_is_told_its_shard():
+    crew = Crew(serving(layout=LayoutConfig(ffn_gpu_share=0.3)), [GPU], [GPU])
+    flags = [" ".join(hand.flags) for role in ("attention", "ffn") for hand in crew.hands(role)]
+    assert flags == ["--device cuda", "--device cuda --shard 0", "--device cpu --shard 1"]
+    assert (crew.gpu_processes, crew.shares_gpus) == (2, True)
+
+
+def test_a_worker_is_stopped_only_when_no_sender_can_need_it():
+    crew, pids = Crew(serving(), [], []), [10, 11]
+
+    def stopped(sets, senders_on):
+        view = MeshView(config=mesh_config(1), members=workers(2, senders_on))
+        return crew.to_stop("ffn", pids, view, replace(Placement.of(SPEC, sets), number=5))
+
+    assert (stopped(2, 5), stopped(1, 4), stopped(1, 5)) == ([], [], [11])
+    view = MeshView(members=workers(1, 1))
+    assert crew.to_stop("attention", [2, 1], view, Placement.of(SPEC)) == [2]  # which is not ready
