@@ -65,7 +65,7 @@ attention:
     # A worker that leaves takes its prefix cache along, and a new one has weights to load.
     scaleDownAfterSeconds: 600
 
-# There are ep x tp x pp x replicas FFN workers.
+# There are ep x tp x pp x replicas FFN workers. An upgrade may change ep and replicas while the mesh serves.
 ffn:
   ep: 1
   tp: 1

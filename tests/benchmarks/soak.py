@@ -24,9 +24,10 @@ from benchmarks.witnesses import Witnesses
 from support import damage
 from support.checkpoints import alter_weights
 from support.faults import SMALL, settled_links
-from support.mesh import HandMadeMesh, wait_until
+from support.mesh import HandMadeMesh, Process, wait_until
 
 COUNTS = {"registry": 1, "attention": 2, "ffn": 4}
+SIZES = "--ffn-ep", 2, "--ffn-replicas", 2
 CALM_SECONDS, FAULT_SECONDS = 5, 5  # after the second, a frozen process wakes and a dead one is replaced
 
 
@@ -48,7 +49,7 @@ class Soak:
         kinds |= {f"{role}: a hung engine": partial(self.hang, role) for role in ("attention", "ffn")}
         others = (
             self.both_holders_leave, self.unreachable_spare, self.other_weights, self.nan_logits, self.huge_prompts,
-            self.a_thousand_prompts, self.idle_connections, self.unread_stream,
+            self.a_thousand_prompts, self.idle_connections, self.unread_stream, self.two_resizings,
         )  # fmt: skip
         kinds |= {fault.__name__.replace("_", " "): fault for fault in others}
         while True:
@@ -91,6 +92,12 @@ class Soak:
             victim.popen.terminate()
         assert [victim.wait() for victim in victims] == [0, 0]
         assert {member["shard"] for member in self._client.members("ffn", "ready")} == {0, 1}
+
+    def two_resizings(self):
+        """The replicas become shards of their own, and go back."""
+        for sizes in (("--ffn-ep", 4, "--ffn-replicas", 1), SIZES):
+            with Process("scale", "--url", self._client.url, *sizes) as command:
+                assert command.wait(120) == 0, command.log
 
     def unreachable_spare(self):
         """In the place of a replica, so that senders want it."""
@@ -155,9 +162,7 @@ def main():
     injected, used = defaultdict(list), defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as folder,
-        HandMadeMesh(
-            model := damage.save_damaged(folder, max_position_embeddings=1 << 17), "--ffn-ep", 2, fork=False
-        ) as mesh,
+        HandMadeMesh(model := damage.save_damaged(folder, max_position_embeddings=1 << 17), *SIZES, fork=False) as mesh,
     ):
         soak = Soak(mesh, model, arguments.seed)
         witnesses, end = Witnesses(mesh.client, model, arguments.seed), time.monotonic() + 60 * arguments.minutes

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import shutil
+import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -14,7 +16,7 @@ from huggingface_hub import constants
 from support import hub
 from support.checkpoints import reference
 from support.compose import FOLDER, Compose, docker
-from support.faults import start_streams
+from support.faults import start_streams, undisturbed
 from support.mesh import START_SECONDS, wait_until
 
 pytestmark = pytest.mark.timeout(1800)  # the first build may download torch
@@ -232,3 +234,18 @@ class TestServing:
             return new["Config"]["Hostname"] in {m["host"] for m in members} and before < {m["id"] for m in members}
 
         wait_until(rebuilt, "every member to find the new registry", 60)
+
+
+def test_the_experts_are_divided_anew_while_serving(image, model):
+    with tempfile.TemporaryDirectory() as home:
+        for path in (Path(home), folder := Path(shutil.copytree(model, f"{home}/tiny")), *folder.iterdir()):
+            path.chmod(0o755)
+        with Compose(MODEL="/models/tiny", HF_HOME=home, HF_HUB_OFFLINE="1").up() as compose:
+            resize = partial(compose, "exec", "-T", "registry", "afmesh", "scale", "--url", "http://router:8000")
+            with undisturbed(compose.client, model):
+                compose("up", "--detach", "--scale", "ffn=2")
+                assert resize("--ffn-ep", 2).endswith("--ffn-ep 2 --ffn-replicas 1.")
+                assert sorted(member["shard"] for member in compose.client.members("ffn")) == [0, 1]
+                assert "You can stop ffn-" in resize("--ffn-ep", 1)
+                compose("up", "--detach", "--scale", "ffn=1")
+                wait_until(lambda: [own["shard"] for own in compose.client.members("ffn")] == [0], "one worker")

@@ -6,13 +6,14 @@ import json
 import re
 import secrets
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import httpx
 import pytest
 
 from afmesh.runtime.lifecycle import HANDOVER_SECONDS
-from support.checkpoints import reference
+from support.faults import undisturbed
 from support.kubernetes import api_server
 from support.mesh import START_SECONDS, Client, Process, wait_until
 
@@ -167,38 +168,83 @@ def test_an_upgrade_leaves_the_count_to_the_autoscaler(release):
     assert release.deployments()["attention"]["replicas"] == 5
 
 
-def test_the_pods_commands_form_a_mesh_that_passes_its_probes(release, model):
+def passes(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+
+
+class Pods(contextlib.ExitStack):
     """Each container runs as a process, with a loopback address for its pod's."""
-    name = 'tiny: "$(POD_IP)" {{ .Values }}'
-    env = {"AFMESH_SERVED_MODEL_NAME": name, "OMP_NUM_THREADS": 1}
-    values = {"model": model, "env": env, "secrets": {"apiKey": "key"}, "ffn": {"ep": 2}}
-    release.install(
-        values | {"router": {"env": {"AFMESH_HOST": "127.0.7.1"}}, "attention": VALUES["autoscaling"]["attention"]}
-    )
-    pods = [role for role in reversed(ROLES) for _ in range(release.deployments()[role]["replicas"])]
-    addresses = [f"127.0.7.{number}" for number in range(1, len(pods) + 1)]
-    service = release.get("api/v1", "services/afmesh-registry")["spec"]["ports"][0]
 
-    def port(role, name):
-        return next(port["containerPort"] for port in release.container(role)["ports"] if port["name"] == name)
+    ROUTER, REGISTRY = "127.0.7.1", "127.0.7.2"
 
-    def passes(url):
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(url, trust_env=False).is_success
+    def __init__(self, release):
+        super().__init__()
+        self._release, self._addresses = release, (f"127.0.7.{number}" for number in range(3, 255))
+        self._templates, self.running = {}, {role: [] for role in ROLES}
 
-    routes = {f"afmesh-registry:{service['port']}": f"{addresses[1]}:{port('registry', service['targetPort'])}"}
-    with contextlib.ExitStack() as stack:
-        for role, address in zip(pods, addresses, strict=True):
-            variables = {key: routes.get(value, value) for key, value in release.environment(role, address).items()}
-            stack.enter_context(Process(*release.container(role)["args"], env=variables))
-        for role, address in zip(pods, addresses, strict=True):
-            for kind in ("startupProbe", "livenessProbe", "readinessProbe"):
-                probe = release.container(role)[kind]["httpGet"]
-                url = f"http://{address}:{port(role, probe['port'])}{probe['path']}"
+    def port(self, role, name):
+        return next(port["containerPort"] for port in self._release.container(role)["ports"] if port["name"] == name)
+
+    def _start(self, role):
+        release, address = (
+            self._release,
+            {"router": self.ROUTER, "registry": self.REGISTRY}.get(role) or next(self._addresses),
+        )
+        service = release.get("api/v1", "services/afmesh-registry")["spec"]["ports"][0]
+        routes = {
+            f"afmesh-registry:{service['port']}": f"{self.REGISTRY}:{self.port('registry', service['targetPort'])}"
+        }
+        variables = {key: routes.get(value, value) for key, value in release.environment(role, address).items()}
+        return self.enter_context(Process(*release.container(role)["args"], env=variables)), address
+
+    def reconcile(self):
+        """As the controller would, which may stop any pod: here the oldest. Returns the roles that were replaced."""
+        replaced, stopped = [], []
+        for role, spec in self._release.deployments().items():
+            if self._templates.setdefault(role, spec["template"]) != spec["template"]:
+                self._templates[role] = spec["template"]
+                replaced.append(role)
+            running = self.running[role]
+            while len(running) > spec["replicas"] * (role not in replaced):
+                stopped.append(running.pop(0)[0])
+                stopped[-1].popen.terminate()
+                if spec["strategy"]["type"] == "Recreate":
+                    stopped[-1].wait()
+            running += [self._start(role) for _ in range(spec["replicas"] - len(running))]
+        for role, running in self.running.items():
+            for (_, address), kind in product(running, ("startupProbe", "livenessProbe", "readinessProbe")):
+                probe = self._release.container(role)[kind]["httpGet"]
+                url = f"http://{address}:{self.port(role, probe['port'])}{probe['path']}"
                 wait_until(lambda url=url: passes(url), f"the {kind} of the {role}", START_SECONDS)
-        client = Client(f"http://{addresses[0]}:{port('router', 'http')}", "key")
-        assert client.tokens([5, 6], 8) == reference(model).greedy([5, 6], 8)
+        assert [process.wait() for process in stopped] == [0] * len(stopped)
+        return replaced
+
+
+def test_the_pods_commands_form_a_mesh_that_passes_its_probes_and_is_resized_by_upgrades(release, model):
+    name = 'tiny: "$(POD_IP)" {{ .Values }}'
+    values = {
+        "model": model,
+        "env": {"AFMESH_SERVED_MODEL_NAME": name, "OMP_NUM_THREADS": 1},
+        "secrets": {"apiKey": "key"},
+        "router": {"env": {"AFMESH_HOST": Pods.ROUTER}},
+        "attention": VALUES["autoscaling"]["attention"],
+    }
+    release.install(values | {"ffn": {"ep": 2}})
+    with Pods(release) as pods:
+        pods.reconcile()
+        client = Client(f"http://{Pods.ROUTER}:{pods.port('router', 'http')}", "key")
         assert client.http.get("/v1/models").json()["data"][0]["id"] == name
-        assert sorted(member["role"] for member in client.members()) == sorted(pods)
+        assert sorted(member["role"] for member in client.members()) == sorted([*ROLES, "ffn"])
         [scaler] = release.get("apis/autoscaling/v2", "horizontalpodautoscalers")["items"]
         assert scaler["spec"]["metrics"][0]["external"]["metric"]["name"] in client.metrics()
+
+        def shards():
+            settled = client.http.get("/mesh").json()["placement"]["settled"]
+            return settled and sorted(member["shard"] for member in client.members("ffn", "ready"))
+
+        with undisturbed(client, model):
+            for ffn, expected in (({"ep": 3}, [0, 1, 2]), ({"ep": 1, "replicas": 2}, [0, 0])):
+                release.install(values | {"ffn": ffn})
+                assert pods.reconcile() == ["registry"]
+                wait_until(lambda expected=expected: shards() == expected, f"workers for {ffn}", START_SECONDS)

@@ -108,7 +108,7 @@ spec:
 {{- $secrets := dict "AFMESH_MESH_TOKEN" "mesh-token" "HF_TOKEN" "hf-token" }}
 {{- if eq $role "registry" }}
   {{- $ffn := $values.ffn }}
-  {{- $settings = dict "AFMESH_MODEL" $values.model "AFMESH_FFN_EP" $ffn.ep "AFMESH_FFN_TP" $ffn.tp "AFMESH_FFN_PP" $ffn.pp }}
+  {{- $settings = dict "AFMESH_MODEL" $values.model "AFMESH_FFN_EP" $ffn.ep "AFMESH_FFN_TP" $ffn.tp "AFMESH_FFN_PP" $ffn.pp "AFMESH_FFN_REPLICAS" $ffn.replicas }}
 {{- else if eq $role "router" }}
   {{- $_ := set $secrets "AFMESH_API_KEY" "api-key" }}
 {{- else }}
