@@ -25,6 +25,11 @@ class PlanConfig:
     gpus: int | None = flag(None, "GPUs in all. Default: enough hosts for the model.", min=1, max=MAX_GPUS)
     network_gbps: float | None = flag(None, "Gb/s between hosts, for each GPU. Default: 400.", min=0.001, max=1e6)
     hardware: Path | None = flag(None, "A TOML file that adds GPUs, or changes their figures and prices.")
+    # Measured on 14 Xeon cores. The second is assumed: 14 times what the experts' kernel reaches on one EPYC core.
+    cpu_memory_gb_per_s: float = flag(
+        153.0, "For experts on the CPU: GB/s that its cores read from memory together.", min=0.001, max=1e6
+    )
+    cpu_tflops: float = flag(1.15, "TFLOPS that those cores sustain together, in float32.", min=0.001, max=1e6)
     software: Literal["tuned", "current"] = flag(
         "tuned", "With data sheets: what the design allows, or afmesh's kernels and loop as they were last measured."
     )
@@ -50,6 +55,9 @@ class PlanConfig:
     ffn_tp: int | None = flag(None, "Likewise.", min=1, max=MAX_GPUS)
     ffn_pp: int | None = flag(None, "Likewise.", min=1, max=MAX_GPUS)
     ffn_replicas: int | None = flag(None, "Likewise.", min=1, max=MAX_GPUS)
+    ffn_gpu_share: float | None = flag(
+        None, "Fix the share of the experts on one GPU; its host's CPU has the rest. Default: what fits.", min=0, max=1
+    )
     colocated: bool = flag(False, "Plan only for afmesh serve --colocated.")
     microbatches: int | None = flag(None, "Fix the microbatches in flight.", min=1, max=MAX_MICROBATCHES)
     max_num_seqs: int | None = flag(
@@ -57,11 +65,19 @@ class PlanConfig:
     )
 
     def __post_init__(self) -> None:
-        for name in ("tpot_ms", "network_gbps", "gpu_memory_utilization"):
-            if math.isnan(getattr(self, name) or 0):  # which no range refuses
+        for name, value in vars(self).items():
+            if isinstance(value, float) and math.isnan(value):  # which no range refuses
                 raise PlanError(f"--{name.replace('_', '-')} must be a number")
         if self.colocated and self.ffn_sizes:
             raise PlanError("--colocated has no FFN workers, so it cannot be combined with an --ffn-* size")
+        if self.colocated and self.ffn_gpu_share is not None:
+            raise PlanError("--colocated has no FFN workers, so --ffn-gpu-share does not apply")
+        if self.cpu_is_asked_for and (self.several or (self.gpus or 1) > 1):
+            name = (self.several or "gpus").replace("_", "-")
+            raise PlanError(
+                "a plan with experts on the CPU has one GPU, one attention worker and one microbatch, so "
+                f"--ffn-gpu-share below 1 cannot be combined with --{name} above 1"
+            )
         if self.plot and self.plot.suffix.lower() not in PLOT_SUFFIXES:
             raise PlanError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}")
         for name, path in (("plot", self.plot), ("calibration", self.calibration if self.calibrate else None)):
@@ -71,6 +87,16 @@ class PlanConfig:
     @property
     def utilization(self) -> float:
         return self.gpu_memory_utilization or EngineConfig.gpu_memory_utilization
+
+    @property
+    def cpu_is_asked_for(self) -> bool:
+        return self.ffn_gpu_share is not None and self.ffn_gpu_share < 1
+
+    @property
+    def several(self) -> str | None:
+        """A part of the layout that is fixed at more than one."""
+        parts = "attention", "ffn_ep", "ffn_tp", "ffn_pp", "ffn_replicas", "microbatches"
+        return next((name for name in parts if (getattr(self, name) or 1) > 1), None)
 
     @property
     def ffn_sizes(self) -> tuple[int, int, int, int] | None:

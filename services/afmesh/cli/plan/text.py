@@ -15,6 +15,9 @@ _LIMITS = {
     "round_trip": "round trip",
     "kv_memory": "KV memory",
     "microbatch_size": "batch size",
+    "cpu_bandwidth": "CPU bandwidth",
+    "cpu_arithmetic": "CPU arithmetic",
+    "gpu": "FFN on the GPU",
 }
 _SOFTWARE = {"tuned": "software that is tuned to what the design allows", "current": "afmesh as it was last measured"}
 _COLOURS = {"split": "green", "colocated": "yellow", "nothing_fits": "red"}
@@ -26,6 +29,7 @@ def _rate(row: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any], wide: bool) -> tuple[object, ...]:
     cost, current = row["dollars_per_million_tokens"], row["current"]
+    limit = row["beside_cpu"]["ffn_limit"] if row["limit"] == "ffn" and row.get("beside_cpu") else row["limit"]
     return (
         row["layout"] if wide else row["layout"].replace(" attention + ", "A+").replace(" FFN", "F"),
         row["microbatches"],
@@ -33,7 +37,7 @@ def _cells(row: dict[str, Any], wide: bool) -> tuple[object, ...]:
         f"{row['step_ms']:,.1f}",
         _rate(row),
         "-" if cost is None else f"{cost:,.3f}",
-        _LIMITS[row["limit"]],
+        _LIMITS[limit],
         *([f"{_rate(current)}{' at ' if wide else '/'}{current['step_ms']:,.{wide:d}f} ms"] if current else []),
     )
 

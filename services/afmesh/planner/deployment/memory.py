@@ -3,15 +3,19 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from afmesh.planner.deployment.shapes import Colocated, Split
+from afmesh.planner.config import PlanConfig
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Split
 from afmesh.planner.hardware.cluster import Cluster, Device
+from afmesh.planner.hardware.cpu import cpu_value_bytes
 from afmesh.planner.workload import Workload
 from afmesh.runtime.config import EngineConfig
 from afmesh.spec.footprint import attention_footprint, colocated_footprint, ffn_footprint, shard_bytes
-from afmesh.spec.model import ModelSpec
+from afmesh.spec.model import ModelSpec, value_bytes
 from afmesh.spec.shards import Layout, Shard
+from afmesh.spec.sharing import attention_bytes, experts_that_fit
 
 _DEFAULTS = EngineConfig()
 
@@ -63,6 +67,45 @@ def split_memory(work: Workload, cluster: Cluster, shape: Split) -> list[DeviceM
         return [shared_by(1, 0), DeviceMemory(cluster.ffn, lambda _: ffn, lambda _: 0)]
     attention_on, ffn_on = (Counter(place.gpu for place in side) for side in shape.places(cluster))
     return [shared_by(attention_on[gpu], ffn_on[gpu]) for gpu in range(shape.gpus)]
+
+
+def _shard_with(spec: ModelSpec, experts: int) -> Shard:
+    return Shard.at(spec, 1, 1, 0, range(experts))
+
+
+def gpu_experts_that_fit(work: Workload, device: Device, config: PlanConfig) -> int:
+    """As many as `afmesh serve` would choose, or fewer if the sequences that are asked for need a larger pool."""
+    spec, sequences = work.as_held(device.has_fp8), config.max_num_seqs or 1
+    engine = EngineConfig(
+        max_num_seqs=config.max_num_seqs or _DEFAULTS.max_num_seqs,
+        max_num_batched_tokens=step_tokens(device, sequences),
+        kv_cache_dtype=config.kv_cache_dtype,
+    )
+    engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, sequences))
+    attention = max(attention_bytes(spec, work.row, own, None) for own in engines)
+    return experts_that_fit(spec, work.row, int(device.memory_bytes * config.utilization) - attention, 1, moving=False)
+
+
+def beside_cpu_memory(work: Workload, device: Device, shape: BesideCpu) -> list[DeviceMemory]:
+    """Of the GPU. The host's memory is not known, so it is only reported."""
+    spec, count = work.as_held(device.has_fp8), shape.gpu_experts
+    ffn = count and ffn_footprint(spec, work.row, _shard_with(spec, count), 1, 1).total
+
+    def declared(sequences: int) -> int:
+        tokens = step_tokens(device, sequences)
+        return attention_footprint(spec, work.row, tokens, sequences, 1 + bool(count)).total + ffn
+
+    return [DeviceMemory(device, declared, lambda sequences: pool_bytes(work, device, sequences))]
+
+
+def host_memory_bytes(work: Workload, shape: BesideCpu) -> int:
+    """Of the CPU's FFN worker. A shard on the GPU relieves it of the dense MLPs and the shared experts."""
+    spec = work.as_held(has_fp8=False)
+    own, footprint = spec.usual_formats.experts, ffn_footprint(spec, work.row, _shard_with(spec, 0), 1, 1)
+    common = footprint.weights
+    experts = shard_bytes(spec, _shard_with(spec, spec.experts - shape.gpu_experts), work.dtype) - common
+    experts = int(experts * cpu_value_bytes(own, work.dtype) / value_bytes(own, work.dtype))
+    return footprint.total - bool(shape.gpu_experts) * common + experts
 
 
 def colocated_memory(work: Workload, device: Device, shape: Colocated) -> list[DeviceMemory]:

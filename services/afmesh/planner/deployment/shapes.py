@@ -9,6 +9,7 @@ from afmesh.spec.shards import share
 
 Resource = Literal["attention", "ffn", "network", "host"]
 Limit = Literal["attention", "ffn", "network", "host", "round_trip", "kv_memory", "microbatch_size"]
+FfnLimit = Literal["cpu_bandwidth", "cpu_arithmetic", "gpu"]
 
 LARGEST_MESH = 128  # the most GPUs in one mesh that a search considers
 
@@ -70,6 +71,19 @@ class Split:
         return places[: self.attention], places[self.attention :]
 
 
+@dataclass(frozen=True)
+class BesideCpu(Split):
+    """One GPU has attention and some of each layer's experts, and its host's CPU has the rest."""
+
+    gpus: int = 1
+    attention: int = 1
+    gpu_experts: int = 0  # with none, the CPU has the whole FFN
+
+    def gpu_share(self, experts: int) -> float:
+        """`--ffn-gpu-share`, with enough digits to name that count."""
+        return round(self.gpu_experts / max(experts, 1), 4)
+
+
 def group_sizes(gpus: int, per_host: int) -> list[int]:
     """How many of the GPUs may serve together: whole hosts that divide them, or all. Of very many, some may idle."""
     if gpus > LARGEST_MESH:
@@ -115,6 +129,7 @@ class SteadyState(NamedTuple):
     step: float  # seconds from one of a sequence's tokens to the next
     busy: dict[Resource, float]  # the share of the time in which the busiest of each kind is in use
     frames_per_batch: float = 1.0
+    ffn_limit: FfnLimit | None = None  # of a GPU beside a CPU: what the slower shard waits for
 
 
 @dataclass(frozen=True)

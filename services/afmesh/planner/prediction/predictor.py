@@ -5,9 +5,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from afmesh.planner.config import PlanConfig
-from afmesh.planner.deployment.memory import DeviceMemory, colocated_memory, split_memory
-from afmesh.planner.deployment.shapes import Colocated, Limit, Prediction, Shape, Split, SteadyState
+from afmesh.planner.deployment.memory import DeviceMemory, beside_cpu_memory, colocated_memory, split_memory
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Limit, Prediction, Shape, Split, SteadyState
 from afmesh.planner.hardware.cluster import Cluster
+from afmesh.planner.prediction.beside_cpu import beside_cpu_steady_state
 from afmesh.planner.prediction.colocated import colocated_steady_state, device_of
 from afmesh.planner.prediction.estimate import Estimate
 from afmesh.planner.simulation.mesh import simulate, step_frames
@@ -77,16 +78,20 @@ class Predictor:
     def _run(self, shape: Shape, sequences: int) -> SteadyState:
         if isinstance(shape, Colocated):
             return colocated_steady_state(self.work, self.cluster, shape, sequences)
+        if isinstance(shape, BesideCpu):
+            return beside_cpu_steady_state(self.work, self.cluster, self.config, shape, sequences)
         self.frames += step_frames(self.work, shape)
         return simulate(self.work, self.cluster, shape, sequences)
 
     def _estimate(self, shape: Shape) -> Callable[[int], float]:
         """A step's seconds by its sequences."""
-        if isinstance(shape, Split):
+        if type(shape) is Split:  # the others are not simulated
             return Estimate(self.work, self.cluster, shape).step
         return lambda sequences: self._steady_state(shape, sequences).step
 
     def _memory_of(self, shape: Shape) -> list[DeviceMemory]:
+        if isinstance(shape, BesideCpu):
+            return beside_cpu_memory(self.work, self.cluster.attention, shape)
         if isinstance(shape, Split):
             return split_memory(self.work, self.cluster, shape)
         return colocated_memory(self.work, device_of(self.cluster, shape), shape)

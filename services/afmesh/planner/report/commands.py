@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 
 from afmesh.planner.deployment.memory import pool_bytes, step_tokens
-from afmesh.planner.deployment.shapes import Colocated, Prediction, Split, spread
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Split, spread
 from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.prediction.colocated import device_of
 from afmesh.planner.prediction.predictor import Predictor
@@ -67,7 +67,11 @@ def commands(model: str, predictor: Predictor, prediction: Prediction) -> list[s
         for count, hosts in counts.items():
             lines += [_where(hosts, device, cluster), serve(count, f" --colocated --attention {count}")]
         return lines
-    layout = _layout(shape)
+    layout, experts = _layout(shape), predictor.work.spec.experts
+    if isinstance(shape, BesideCpu):
+        layout += f" --ffn-gpu-share {shape.gpu_share(experts):g}"
+    elif on_gpu and experts and shape.shares_gpus and shape.ffn_workers == 1:
+        layout += " --ffn-gpu-share 1"  # or `afmesh serve` might move experts to the CPU, for a larger KV pool
     if len(placed := shape.hosts(cluster)) == 1:
         lines = ["# Behind a load balancer:"] * (shape.meshes > 1)
         return [*lines, _where(shape.meshes, cluster.attention, cluster), serve(shape.attention, layout)]

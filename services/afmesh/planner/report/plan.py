@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from afmesh.planner.deployment.shapes import Colocated, Prediction, Shape, Split
+from afmesh.planner.deployment.memory import host_memory_bytes
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Shape, Split
 from afmesh.planner.prediction.colocated import colocated_shapes, device_of
 from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.report.commands import commands
-from afmesh.planner.report.verdict import notes, verdict
+from afmesh.planner.report.verdict import beside_cpu_notes, notes, verdict
 from afmesh.planner.search.best_first import Search, SearchResult
 from afmesh.planner.search.candidates import split_shapes
 
@@ -46,6 +47,10 @@ class Plan:
         return [predictor.predict(chosen.shape, size) for size in sorted(sizes | {chosen.sequences})]
 
     def describe(self, shape: Shape) -> str:
+        if isinstance(shape, BesideCpu):
+            experts = self.predictor.work.spec.experts
+            held = f"{shape.gpu_experts} of {experts} experts on the GPU" if shape.gpu_experts else "FFN on the CPU"
+            return f"GPU + CPU ({held})"
         if isinstance(shape, Split):
             sizes = {"ep": shape.ep, "tp": shape.tp, "pp": shape.pp, "replicas": shape.replicas}
             cut = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
@@ -75,11 +80,21 @@ class Plan:
             "colocated": list(map(self._row, self.colocated)),
             "verdict": verdict(predictor, self._split, self._replicated, self._sharded),
             "commands": lines,
-            "notes": notes(predictor, started, started and self._as_current(started), self._replicated),
+            "notes": notes(predictor, started, started and self._as_current(started), self._replicated)
+            + beside_cpu_notes(model, predictor, self._split, started),
         }
 
     def _as_current(self, prediction: Prediction) -> Prediction | None:
         return self._current.predict(prediction.shape, prediction.sequences) if self._current else None
+
+    def _beside_cpu(self, prediction: Prediction) -> dict[str, Any] | None:
+        if not isinstance(shape := prediction.shape, BesideCpu):
+            return None
+        return {
+            "ffn_gpu_share": shape.gpu_share(self.predictor.work.spec.experts),
+            "host_memory_bytes": host_memory_bytes(self.predictor.work, shape),
+            "ffn_limit": prediction.steady.ffn_limit,
+        }
 
     def _row(self, prediction: Prediction) -> dict[str, Any]:
         shape, current = prediction.shape, self._as_current(prediction)
@@ -89,7 +104,7 @@ class Plan:
             own = {
                 "meshes": shape.meshes, "attention": shape.attention, "ffn_ep": shape.ep, "ffn_tp": shape.tp,
                 "ffn_pp": shape.pp, "ffn_replicas": shape.replicas,
-                "frames_per_batch": prediction.steady.frames_per_batch,
+                "frames_per_batch": prediction.steady.frames_per_batch, "beside_cpu": self._beside_cpu(prediction),
             }  # fmt: skip
         return {
             "layout": self.describe(shape),

@@ -1,12 +1,18 @@
 """Says in words whether to split, and what else the reader of a plan must know."""
 
-from afmesh.planner.deployment.shapes import Colocated, Prediction, Split
+from afmesh.planner.deployment.memory import host_memory_bytes
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Split
 from afmesh.planner.prediction.predictor import Predictor
-from afmesh.planner.report.commands import needed_utilization
+from afmesh.planner.report.commands import commands, needed_utilization
 from afmesh.planner.search.best_first import SearchResult
 
 _ROUTER_TOKENS_PER_S = 17_000  # as benchmarks.router measures it
 _NOTABLY_SLOWER = 1.1
+_FFN_LIMITS = {
+    "cpu_bandwidth": "the CPU's memory bandwidth",
+    "cpu_arithmetic": "the CPU's arithmetic",
+    "gpu": "the GPU's shard",
+}
 
 
 def verdict(
@@ -24,7 +30,9 @@ def verdict(
     if baseline is None:
         causes = {"Split": split.why_none, "Colocated": no_baseline}
         text = " ".join(f"{kind}: {cause}." for kind, cause in causes.items() if cause)
-        return {"kind": "nothing_fits", "text": f"Nothing fits. {text}"}
+        slow = split.too_slow and isinstance(split.too_slow.shape, BesideCpu)
+        lead = "The model runs with experts on the CPU, but not within --tpot-ms" if slow else "Nothing fits"
+        return {"kind": "nothing_fits", "text": f"{lead}. {text}"}
     if predictor.config.colocated:
         return {"kind": "colocated", "text": "Only colocated was asked for."}
     text = f"Colocated wins, so do not split: {_margin(predictor, baseline, best, 'split', split.why_none)}."
@@ -79,7 +87,7 @@ def notes(
         lines.append("With that --max-num-seqs, the commands below miss --tpot-ms.")
     if (utilization := needed_utilization(predictor, started)) > predictor.config.utilization:
         lines.append(f"That many sequences need --gpu-memory-utilization {utilization}.")
-    if isinstance(started.shape, Split) and started.shape.shares_gpus:
+    if type(started.shape) is Split and started.shape.shares_gpus:
         lines.append("There are more workers than devices, so they share.")
     if idle := predictor.gpus - started.copies * started.shape.gpus:
         lines.append(f"The commands below leave {idle} of the GPUs idle, and the figures count those too.")
@@ -88,4 +96,27 @@ def notes(
             f"A mesh would make {rate:,.0f} tokens/s, and one router streams about {_ROUTER_TOKENS_PER_S:,} as single "
             "events. The figures assume enough routers."
         )
+    return lines
+
+
+def beside_cpu_notes(model: str, predictor: Predictor, split: SearchResult, started: Prediction | None) -> list[str]:
+    """For the deployment with experts on the CPU, even if it is too slow to be a row."""
+    found = next((own for own in (*split.best, split.too_slow) if own and isinstance(own.shape, BesideCpu)), None)
+    if not (found and isinstance(shape := found.shape, BesideCpu) and found.steady.ffn_limit):
+        return []
+    work, config = predictor.work, predictor.config
+    experts, host_gib = work.spec.experts, host_memory_bytes(work, shape) / 2**30
+    held = f"{experts - shape.gpu_experts} of each layer's {experts} experts" if shape.gpu_experts else "the whole FFN"
+    lines = [f"The CPU would hold {held}, in {host_gib:,.1f} GiB of host memory."]
+    if found is not started:
+        lines.append(
+            f"That gives {found.tokens_per_s:,.1f} tokens/s at {found.steady.step * 1000:,.1f} ms a token, and its FFN "
+            f"waits for {_FFN_LIMITS[found.steady.ffn_limit]}. To start it: {commands(model, predictor, found)[-1]}"
+        )
+    if any(own.kernel == "fp8" for own in work.spec.quantization.formats):
+        lines.append(f"The CPU has no FP8 kernels, so it holds and reads such weights in {work.dtype}.")
+    lines.append(
+        f"The figures assume that all experts are equally popular, and a CPU of {config.cpu_memory_gb_per_s:g} GB/s "
+        f"and {config.cpu_tflops:g} TFLOPS: --cpu-memory-gb-per-s and --cpu-tflops state yours."
+    )
     return lines

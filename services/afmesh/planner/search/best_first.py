@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from afmesh.planner.deployment.shapes import Colocated, Prediction, Shape, Split
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Shape, Split
 from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.simulation.mesh import step_frames
 from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
 _MAX_SHAPES, _MIN_SHAPES = 20, 3  # that are simulated
 _FRAME_BUDGET = 200_000  # frames in one step, summed over a search's simulations: a few seconds of simulating
-_ESTIMATE_SLACK = {Split: 0.04, Colocated: 0.0}  # share of --tpot-ms by which an estimate may be too slow
+_ESTIMATE_SLACK = {
+    Split: 0.04,
+    BesideCpu: 0.0,
+    Colocated: 0.0,
+}  # share of --tpot-ms by which an estimate may be too slow
 _MIN_RELATIVE_SCORE = 0.25  # a deployment that scores less, relative to the best, is not shown
 _MARGIN = 0.005  # share of --tpot-ms by which each further simulation of a shape aims lower
 _GIB = 2**30
@@ -22,6 +26,7 @@ _GIB = 2**30
 class SearchResult(NamedTuple):
     best: list[Prediction]  # the best first
     why_none: str = ""  # why there is none
+    too_slow: Prediction | None = None  # the fastest that fits, if even that misses the latency
 
 
 class Search:
@@ -43,7 +48,9 @@ class Search:
         if predictor.meets_target(fastest):
             return SearchResult([fastest])
         taken = f"{fastest.steady.step * 1000:,.1f} ms"
-        return SearchResult([], f"even with one sequence on each worker, a token takes {taken}; raise --tpot-ms")
+        return SearchResult(
+            [], f"even with one sequence on each worker, a token takes {taken}; raise --tpot-ms", fastest
+        )
 
     def _simulate_finalists(self, shapes: list[Shape], count: int) -> list[Prediction]:
         """Always simulates the guess with the highest score, and lets the result correct that shape's next guess."""
@@ -120,9 +127,9 @@ class Search:
         declared = memory.declared(sequences)
         taken = f"{declared / _GIB:,.1f} GiB for weights and buffers"
         if memory.declared(0) > usable:
-            whole = isinstance(shape, Colocated) and shape.gpus == 1
+            fixed = shape.gpus == 1 if isinstance(shape, Colocated) else predictor.config.cpu_is_asked_for
             remedies = {
-                "larger --ffn-* sizes" if predictor.config.ffn_sizes else "more --gpus": not whole,
+                "larger --ffn-* sizes" if predictor.config.ffn_sizes else "more --gpus": not fixed,
                 "--quantization fp8": has_fp8 and not work.spec.quantization.formats,
                 "--quantization int4": bool(work.spec.sparse_layers) and not work.spec.quantization.formats,
             }
@@ -134,6 +141,7 @@ class Search:
                 "a lower --max-num-seqs": sequences > 1,
                 "--kv-cache-dtype fp8": has_fp8 and work.kv_dtype != "fp8",
             }
+        remedies["a lower --ffn-gpu-share"] = isinstance(shape, BesideCpu) and shape.gpu_experts > 0
         advice = " or ".join(remedy for remedy, helps in remedies.items() if helps)
         return f"one {memory.device.name} would need {taken}, and has {usable / _GIB:.1f}" + (
             advice and f"; try {advice}"

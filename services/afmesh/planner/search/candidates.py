@@ -5,12 +5,14 @@ from dataclasses import replace
 from itertools import product
 
 from afmesh.planner.config import MAX_GPUS, PlanConfig, PlanError
-from afmesh.planner.deployment.memory import layout_of, model_bytes, split_memory
-from afmesh.planner.deployment.shapes import Split, group_sizes
+from afmesh.planner.deployment.memory import gpu_experts_that_fit, layout_of, model_bytes, split_memory
+from afmesh.planner.deployment.shapes import BesideCpu, Split, group_sizes
 from afmesh.planner.hardware.cluster import Cluster
 from afmesh.planner.simulation.mesh import MAX_STEP_FRAMES, step_frames
 from afmesh.planner.workload import Workload
-from afmesh.spec.shards import layout_limits
+from afmesh.runtime.config import LayoutConfig
+from afmesh.spec.placement import gpu_experts
+from afmesh.spec.shards import check_layout, layout_limits
 
 _MAX_SHARDS = 64  # in a layer
 _TP = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -20,6 +22,8 @@ _HEADROOM = 1.5  # the default --gpus have this many times the memory that the m
 
 def gpus_for(work: Workload, cluster: Cluster, config: PlanConfig, calibrated_gpus: int | None) -> int:
     """How many GPUs to plan for. `calibrated_gpus` are those of a calibrated machine."""
+    if config.cpu_is_asked_for:
+        return 1
     sizes, given = config.ffn_sizes, config.gpus or calibrated_gpus
     ffn = Split(0, 0, *sizes).ffn_workers if sizes else 0
     if config.attention and (ffn or config.colocated):
@@ -38,6 +42,9 @@ def gpus_for(work: Workload, cluster: Cluster, config: PlanConfig, calibrated_gp
 
 
 def split_shapes(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int) -> list[Split]:
+    beside_cpu = _beside_cpu(work, cluster, config) if gpus == 1 else []
+    if config.cpu_is_asked_for:
+        return beside_cpu
     if sizes := config.ffn_sizes:
         layout_of(work.spec, *sizes[:3])  # refuses an impossible one
     shapes = [
@@ -55,7 +62,21 @@ def split_shapes(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int
             f"a step of that mesh has {min(step_frames(work, shape) for shape in shapes):,} frames, and the "
             f"simulation covers up to {MAX_STEP_FRAMES:,}: leave --attention out, and several meshes are considered"
         )
-    return within
+    return within + beside_cpu
+
+
+def _beside_cpu(work: Workload, cluster: Cluster, config: PlanConfig) -> list[Split]:
+    """The layout in which a CPU has experts, if that is asked for or one GPU has no room for them all."""
+    spec, share, one_gpu = work.spec, config.ffn_gpu_share, cluster.attention.on_gpu and not cluster.mixed
+    if config.cpu_is_asked_for:
+        if not one_gpu:
+            raise PlanError("--ffn-gpu-share below 1 cannot be combined with --ffn-gpu or the calibration of a CPU")
+        check_layout(spec, LayoutConfig(ffn_gpu_share=share))
+        return [BesideCpu(gpu_experts=gpu_experts(spec, share) if share else 0)]
+    if share or config.several or not one_gpu:
+        return []
+    count = gpu_experts_that_fit(work, cluster.attention, config)
+    return [BesideCpu(gpu_experts=count)] * (count < spec.experts)
 
 
 def _layouts(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int, meshes: int) -> Iterator[Split]:
