@@ -133,8 +133,10 @@ def serving(**groups):
     return ServeConfig(**defaults | {"model": ModelConfig(dtype="bfloat16")} | groups)
 
 
-def share_on(*gibibytes, **groups):
-    return with_gpu_share(serving(**groups), SPEC, [(size * GIB, size * GIB) for size in gibibytes], 1).ffn_gpu_share
+def share_on(*gibibytes, fp8=True, **groups):
+    return with_gpu_share(
+        serving(**groups), SPEC, [(size * GIB, size * GIB) for size in gibibytes], 1, fp8
+    ).ffn_gpu_share
 
 
 def test_a_gpu_gets_the_experts_that_fit_beside_a_useful_pool():
@@ -145,6 +147,8 @@ def test_a_gpu_gets_the_experts_that_fit_beside_a_useful_pool():
     assert share_on(12, engine=EngineConfig(kv_cache_memory_bytes=4 * GIB)) < share_on(12)
     assert share_on(12, layout=LayoutConfig(enable_eplb=True)) < share_on(12)
     assert share_on(12, model=ModelConfig(dtype="bfloat16", quantization="int4")) is None
+    in_fp8 = ModelConfig(dtype="bfloat16", quantization="fp8")
+    assert share_on(8, model=in_fp8) > share_on(8, model=in_fp8, fp8=False) == share_on(8)  # widened in memory
     assert share_on(8, host=HostConfig(ffn_device="cuda")) is share_on(8, layout=LayoutConfig(ffn_ep=2)) is None
     assert share_on(24, layout=LayoutConfig(ffn_gpu_share=0.3)) == 0.3
     with pytest.raises(StartupError, match="needs a GPU"):

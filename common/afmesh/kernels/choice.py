@@ -9,13 +9,14 @@ from afmesh.kernels.cpu.onednn import OneDnnKernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.reference import Kernels
 from afmesh.runtime.errors import StartupError
+from afmesh.runtime.hardware import FP8_CAPABILITY
 from afmesh.spec.formats import UNQUANTIZED, Quantization
 
 log = logging.getLogger(__name__)
 
 
 def _has_fp8(gpu: torch.device) -> bool:
-    return torch.cuda.get_device_capability(gpu) >= (8, 9)
+    return torch.cuda.get_device_capability(gpu) >= FP8_CAPABILITY
 
 
 def require_fp8(device: torch.device, option: str) -> None:

@@ -17,6 +17,7 @@ from afmesh.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+FP8_CAPABILITY = 8, 9
 _NO_MORE_GPUS = "", "-1", "NoDevFiles"  # in CUDA_VISIBLE_DEVICES. The last is Slurm's
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
@@ -90,6 +91,12 @@ def gpu_memory(uuid: str) -> tuple[int, int]:
     """Its free and its total bytes."""
     info = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
     return int(info.free), int(info.total)
+
+
+def gpu_has_fp8(uuid: str) -> bool:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_mig(uuid) else handle
+    return tuple(pynvml.nvmlDeviceGetCudaComputeCapability(whole)) >= FP8_CAPABILITY
 
 
 def free_memory(gpu: str, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

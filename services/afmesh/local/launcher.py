@@ -88,8 +88,9 @@ class Launcher:
         if model.dtype == "auto":
             model = replace(model, dtype=cast(DType, spec.dtype_on(bool(attention_gpus or ffn_gpus))))
         memory = [hardware.gpu_memory(gpu.uuid) for gpu in ffn_gpus]
+        fp8 = all(hardware.gpu_has_fp8(gpu.uuid) for gpu in ffn_gpus)
         config = replace(config, model=model)
-        layout = with_gpu_share(config, spec, memory, config.layout.attention * bool(attention_gpus))
+        layout = with_gpu_share(config, spec, memory, config.layout.attention * bool(attention_gpus), fp8)
         self._config = replace(config, layout=layout)
         self._crew = Crew(self._config, attention_gpus, [] if layout.ffn_gpu_share == 0 else ffn_gpus)
 

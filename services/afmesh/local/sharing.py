@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 def _share_that_fits(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int) -> float:
     """`beside` counts the attention workers that take a GPU. Workers are dealt out evenly, in any order."""
     engine, layout = config.engine, config.layout
-    spec = converted(spec, config.model.quantization)
     row = RowFormat.of(spec, config.model.dtype, config.model.frame_dtype == "fp8")
     size = min(min(free, int(total * engine.gpu_memory_utilization)) for free, total in memory)
     size -= beside * engine.ranks // len(memory) * attention_bytes(spec, row, engine, config.model.max_model_len)
@@ -29,9 +28,12 @@ def _share_that_fits(config: ServeConfig, spec: ModelSpec, memory: Sequence[tupl
 
 
 def with_gpu_share(
-    config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int
+    config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int, fp8: bool = True
 ) -> LayoutConfig:
-    """`memory` has the free and the total bytes of each GPU that FFN workers may use. A share of 0 means the CPU."""
+    """`memory` has the free and the total bytes of each GPU that FFN workers may use, and `fp8` whether they keep FP8.
+
+    A share of 0 means the CPU.
+    """
     layout, device = config.layout, config.host.ffn_device
     if (share := layout.ffn_gpu_share) is not None:
         if device != "auto" and share != (device == "cuda"):
@@ -43,7 +45,8 @@ def with_gpu_share(
         undivided = layout.ffn_ep * layout.ffn_tp * layout.ffn_pp * layout.ffn_replicas == 1
         if not (memory and spec.experts and device == "auto" and undivided) or layout.colocated:
             return layout
-        if (share := _share_that_fits(config, spec, memory, beside)) == 1:
+        held = converted(spec, config.model.quantization).as_held(fp8)
+        if (share := _share_that_fits(config, held, memory, beside)) == 1:
             return layout
         why = "as no more fit beside the KV pool; --ffn-gpu-share changes that"
     layout = replace(layout, ffn_gpu_share=share)
