@@ -137,6 +137,20 @@ def test_a_death_in_the_middle_of_a_move_ends_on_one_table(model, victim):
         assert ask(client)["sizes"]["ffn_ep"] == 3
 
 
+def test_the_death_of_a_worker_whose_shard_is_being_emptied_needs_no_replacement(model):
+    with HandMadeMesh(model, "--ffn-ep", 2, env=TOKEN) as mesh:
+        mesh.start("registry"), mesh.start("router"), mesh.start("attention", *SMALL)
+        taker, giver = mesh.start("ffn", "--shard", 0, fault="held_move,1"), mesh.start("ffn", "--shard", 1)
+        mesh.wait_ready(attention=1, ffn=2)
+        with unharmed(mesh.client, model):
+            ask(mesh.client, ffn_ep=1)
+            taker.wait_for_log("the fault has fired")
+            giver.popen.kill(), giver.wait()
+            taker.popen.send_signal(signal.SIGUSR2)
+            wait_until(lambda: arrived(mesh.client), "one set")
+            assert_on_one_table(mesh.client, 1)
+
+
 def test_a_sender_that_has_lost_the_registry_keeps_its_experts(model):
     with HandMadeMesh(model, "--ffn-ep", 2, env=TOKEN) as mesh:
         mesh.start("registry"), mesh.start("router"), mesh.start("ffn"), mesh.start("ffn")

@@ -5,8 +5,10 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
+from afmesh.attention.kvcache.sizing import gpu_pool_bytes
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew
+from afmesh.local.mps import LATE_QUEUES, mps_queues
 from afmesh.local.sharing import with_gpu_share
 from afmesh.registry.arranger import Arranger
 from afmesh.registry.room import shortfall
@@ -57,7 +59,8 @@ def test_experts_move_only_when_every_shard_has_a_worker_and_all_have_taken_the_
 def test_a_shard_that_goes_is_emptied_even_without_its_worker():
     arranger = Arranger(mesh_config(3), SPEC)
     arranger.resize(sizes(1))
-    settle(arranger, 1)
+    settle(arranger, 3, steps=1)
+    assert arranger.advance(workers(2, 0))  # at once, and all of it
     assert np.array_equal(arranger.placement.held, Placement.of(SPEC).held)
 
 
@@ -97,15 +100,51 @@ def test_a_step_that_a_worker_cannot_take_is_taken_back():
     assert (arranger.placement.held is even, arranger.moving) == (True, False)
 
 
+@pytest.mark.parametrize("steps", [1, 3, 99])
+def test_a_resizing_that_is_stuck_at_any_step_stays_put_and_can_be_turned_back_after_a_restart(steps):
+    arranger, tables = Arranger(mesh_config(2), SPEC), []
+    arranger.resize(sizes(3))
+    while arranger.layers_left and len(tables) < steps:
+        tables.append(arranger.placement.held)
+        assert arranger.advance(workers(3, arranger.placement.number))
+    assert not arranger.advance(workers(3, 0, trouble="no memory"))
+    restarted = Arranger(mesh_config(2), SPEC)
+    restarted.recall(arranger.arrangement)
+    restarted.resize(sizes(2))
+    assert np.array_equal(restarted.placement.held, tables[-1])
+
+
+def test_a_member_cannot_have_processes_started_or_bring_a_table_with_gaps():
+    other, launched = Arranger(mesh_config(2), SPEC), Arranger(config := mesh_config(2), SPEC, launched=True)
+    other.resize(sizes(2, attention=999))
+    launched.recall(other.arrangement)
+    assert config.attention == 1
+    other.arrangement.number, other.arrangement.table = 9, bytes(len(other.arrangement.table))
+    with pytest.raises(ValueError, match="without a holder"):
+        launched.recall(other.arrangement)
+
+
+def test_mps_keeps_queues_for_workers_that_come_later():
+    assert all(workers * mps_queues(workers) + 2 * LATE_QUEUES <= 96 for workers in range(2, 11))
+    assert [mps_queues(workers) for workers in (2, 3, 12, 13)] == [32, 16, 8, 4]
+
+
+def test_a_late_kv_pool_leaves_what_moving_experts_need():
+    members = workers(2, 1, gpu_bytes=GIB)
+    whole = gpu_pool_bytes(80 * GIB, 6 * GIB, 0.92, members, 0)
+    members[1].gpu_bytes_to_come, members[2].gpu_bytes_to_come = 5 * GIB, -3 * GIB
+    assert gpu_pool_bytes(80 * GIB, 6 * GIB, 0.92, members, 0) == whole - 2 * GIB
+
+
 @pytest.mark.parametrize(
     ("gpus", "free", "wanted", "launched", "lacking"),
     [
         ("011", 8, sizes(1), False, "GPU-1"),  # the layers in transit
-        ("011", 10, sizes(1), False, ""),
+        ("011", 11, sizes(1), False, ""),
         ("012", 10, sizes(1), False, "GPU-1"),
-        ("012", 17, sizes(1), False, ""),
-        ("012", 1, sizes(3), False, ""),
-        ("012", 1, sizes(3), True, "GPU-0"),
+        ("012", 18, sizes(1), False, ""),
+        ("012", 2, sizes(3), False, ""),
+        ("012", 2, sizes(3), True, "GPU-0"),
         ("012", 7, sizes(3), True, ""),
         ("012", 1, sizes(2, attention=2), True, "GPU-1"),
         ("012", 1, sizes(2, attention=2), False, ""),

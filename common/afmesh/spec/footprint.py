@@ -72,11 +72,13 @@ def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:
 def moving_bytes(spec: ModelSpec, shard: Shard, dtype: str, spare: int = 0) -> int:
     """What a shard needs besides its weights while experts move: `spare` more in each layer, and three layers.
 
-    Up to a layer's worth arrive before any leave, and a layer that changes is read and then copied.
+    Up to a layer's worth arrive before any leave, and a layer that changes is read and then copied. It is then
+    tried on the largest batch.
     """
     roomy = replace(shard, experts=range(len(shard.experts) + spare))
+    trial = MAX_ROWS * spec.choices * (spec.hidden_size + len(shard.columns(spec.expert_width))) * DTYPE_BYTES[dtype]
     largest = max(_layer_bytes(spec, roomy, dtype, *kind) for kind in spec.ffn_kinds)
-    return shard_bytes(spec, roomy, dtype) - shard_bytes(spec, shard, dtype) + 3 * largest
+    return shard_bytes(spec, roomy, dtype) - shard_bytes(spec, shard, dtype) + 3 * largest + trial
 
 
 def _layer_bytes(spec: ModelSpec, shard: Shard, dtype: str, sparse: bool, formats: LayerFormats) -> int:

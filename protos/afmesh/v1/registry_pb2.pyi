@@ -204,10 +204,15 @@ class Arrangement(_message.Message):
     TABLE_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
+    PROVEN_EP_FIELD_NUMBER: _builtins.int
+    PROVEN_TABLE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     ep: _builtins.int
     """The placement: a bit for each of `ep` sets, each layer and each expert. spec/placement.py reads it."""
     table: _builtins.bytes
+    proven_ep: _builtins.int
+    """The last placement that every worker took up, to which a step can be taken back."""
+    proven_table: _builtins.bytes
     @_builtins.property
     def wanted(self) -> Global___Sizes: ...
     @_builtins.property
@@ -222,10 +227,12 @@ class Arrangement(_message.Message):
         table: _builtins.bytes = ...,
         wanted: Global___Sizes | None = ...,
         flags: Global___Sizes | None = ...,
+        proven_ep: _builtins.int = ...,
+        proven_table: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["flags", b"flags", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ep", b"ep", "flags", b"flags", "number", b"number", "table", b"table", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ep", b"ep", "flags", b"flags", "number", b"number", "proven_ep", b"proven_ep", "proven_table", b"proven_table", "table", b"table", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -253,6 +260,7 @@ class Member(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
+    GPU_BYTES_TO_COME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """registry, router, attention or ffn."""
@@ -284,6 +292,8 @@ class Member(_message.Message):
     """The arrangement that an attention worker sends by, or whose experts an FFN worker holds, and no others."""
     trouble: _builtins.str
     """Why an FFN worker cannot take the experts that it should."""
+    gpu_bytes_to_come: _builtins.int
+    """What an FFN worker may yet take of its GPU's free memory as experts move, less what it will give back."""
     @_builtins.property
     def more_gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of a vLLM worker's further ranks. It holds `gpu_bytes` on each."""
@@ -309,10 +319,11 @@ class Member(_message.Message):
         pinned: _builtins.bool = ...,
         placement: _builtins.int = ...,
         trouble: _builtins.str = ...,
+        gpu_bytes_to_come: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "moving_to", b"moving_to", "shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "placement", b"placement", "role", b"role", "shard", b"shard", "state", b"state", "trouble", b"trouble"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_bytes_to_come", b"gpu_bytes_to_come", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "placement", b"placement", "role", b"role", "shard", b"shard", "state", b"state", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__moving_to: _TypeAlias = _typing.Literal["moving_to"]  # noqa: Y015
     _WhichOneofArgType__moving_to: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to"]  # noqa: Y015

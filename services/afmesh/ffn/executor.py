@@ -94,6 +94,7 @@ class DeviceExecutor:
         self._replaced: list[int] = []
 
         start = time.monotonic()
+        torch.cuda.current_blas_handle()  # a dense MLP may come later, and no capture can make this thread's
         for layer in {layer.shape: layer for layer in shard.layers.values()}.values():
             self._compile(layer)
             self._launch(layer, 1)  # with an empty table, no expert runs and no reply is written
@@ -139,9 +140,9 @@ class DeviceExecutor:
         """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
         self._compile(layer)
         torch.cuda.current_stream().synchronize()  # which has brought the weights, too
-        graphs = self._capture(layer)
 
         def use() -> None:
+            graphs = self._capture(layer)  # here, as links are opened and freed on this thread, which would break it
             self._shard.replace(index, layer)
             self._replaced += self._graphs[index]
             self._graphs[index] = graphs

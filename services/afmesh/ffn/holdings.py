@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from afmesh.ffn.executor import DeviceExecutor, HostExecutor
-from afmesh.membership.settling import behind
+from afmesh.membership.settling import behind, layers_left
 from afmesh.models.ffn import FfnShard
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import sample_checkpoint
-from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes
-from afmesh.spec.placement import Held
+from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes, shard_bytes
+from afmesh.spec.placement import Held, Placement
 from afmesh.transport.inbound import Inbound
 from afmesh.worker.base import Worker
 
@@ -53,6 +53,19 @@ class Holdings:
         if config.HasField("spare_experts"):
             working += moving_bytes(worker.spec, shard, worker.dtype, config.spare_experts)
         return Footprint(weights, working)
+
+    def _to_come(self) -> int:
+        """The bytes that moves of experts may yet take on its GPU, less those that they will free."""
+        worker, config, placement = self._worker, self._mesh.config, self._mesh.placement
+        resizing = layers_left(config, placement) > 0
+        if not worker.on_gpu or not (resizing or config.HasField("spare_experts")):
+            return 0
+        shard = placement.shard(self._mesh.me.shard)
+        if resizing:
+            shard = Placement.of(worker.spec, config.ffn_ep, placement.tp, placement.pp).shard(shard.index)
+        assert self.weights is not None
+        moving = moving_bytes(worker.spec, shard, worker.dtype, config.spare_experts)
+        return shard_bytes(worker.spec, shard, worker.dtype) + moving - self.weights.bytes
 
     async def load(self) -> None:
         """Takes up the shard that the worker now has, in place of any other. It must be loading, with no link."""
@@ -127,10 +140,12 @@ class Holdings:
         try:
             await self._rebuild(layer, wanted[layer], mesh.placement.number)
             self._held[layer], trouble = wanted[layer], ""
-        except (StartupError, torch.OutOfMemoryError, MemoryError, OSError) as error:
+        except (StartupError, RuntimeError, MemoryError, OSError) as error:  # libraries lack memory in all these ways
             trouble = " ".join(str(error).split("If reserved")[0].split()) or type(error).__name__
             log.error("cannot change the experts of layer %d, and serves on with those it has: %s", layer, trouble)
         self._assured[layer] = self._held[layer]
+        assert self.executor is not None
+        await asyncio.get_running_loop().run_in_executor(self._loader, self.executor.free_replaced)
         mesh.announce(trouble=trouble)
         return True
 
@@ -138,7 +153,9 @@ class Holdings:
         mesh, me = self._mesh, self._mesh.me
         exact = np.array_equal(self._held, mesh.placement.holding(me.shard))
         if (number := mesh.placement.number * exact) != me.placement or me.trouble:
-            mesh.announce(placement=number, trouble="", gpu_bytes=self._footprint().total if me.gpu else 0)
+            mesh.announce(placement=number, trouble="")
+            if me.gpu:
+                mesh.announce(gpu_bytes=self._footprint().total, gpu_bytes_to_come=self._to_come())
 
     async def _rebuild(self, layer: int, held: Held, number: int) -> None:
         weights, executor, source = self.weights, self.executor, self._worker.weights
@@ -155,10 +172,8 @@ class Holdings:
                 source.forget()
             return None if built is weights.layers[layer] else executor.prepare(layer, built)
 
-        loop = asyncio.get_running_loop()
-        if use := await loop.run_in_executor(self._loader, build):
+        if use := await asyncio.get_running_loop().run_in_executor(self._loader, build):
             await self._worker.thread.call(use)
-            await loop.run_in_executor(self._loader, executor.free_replaced)
 
     def _check_files(self) -> None:
         mesh = self._mesh

@@ -76,7 +76,7 @@ class FfnService(FfnServicer):
                 self._holdings.need(link.key, None)
                 thread.post(lambda: sidecar.retire(link))
             elif isinstance(opening.exception(), CudaError):
-                thread.post(torch.cuda.synchronize)  # which ends the worker, if the error is one that lasts
+                thread.post(lambda: torch.cuda.current_stream().synchronize())  # ends the worker, if the error lasts
             self._links -= 1
 
         try:

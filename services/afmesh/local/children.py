@@ -35,7 +35,7 @@ class Child:
         self._last_error = ""
         self._ready = asyncio.Event()
         self.checked = asyncio.Event()  # once it has found nothing wrong that can be found without weights
-        self.stopping = False
+        self.has_served = self.stopping = False
 
     @property
     def pid(self) -> int:
@@ -88,6 +88,7 @@ class Child:
                 self.checked.set()
             if notice.get("ready"):
                 self._ready.set()
+                self.has_served = True
         return await process.wait()
 
     def stop(self, grace_seconds: float) -> Coroutine[Any, Any, None]:

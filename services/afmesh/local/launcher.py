@@ -16,7 +16,7 @@ import aiohttp
 from afmesh.local.children import Child
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew, layout_of
-from afmesh.local.mps import Mps
+from afmesh.local.mps import LATE_QUEUES, Mps, mps_queues
 from afmesh.local.sharing import with_gpu_share
 from afmesh.membership.client import watch
 from afmesh.runtime import config as settings
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 4.0
 _QUEUES_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
-_MPS_QUEUES = 96
 
 
 class Launcher:
@@ -53,7 +52,7 @@ class Launcher:
         self._registry = network.bind("127.0.0.1", 0, "the registry", listen=False)
 
     def _start(self, arguments: list[str], variables: dict[str, str], *keep_fds: int, vital: bool = True) -> None:
-        """The mesh does not outlive a `vital` one that cannot start."""
+        """The mesh does not outlive one that cannot start, if that is `vital` or has served before."""
         variables = self._environment | settings.to_environment(self._config.access, self._config.logs) | variables
         self._children.append(child := Child(arguments, variables, keep_fds))
         self._tasks.append(task := asyncio.create_task(child.supervise()))
@@ -65,7 +64,7 @@ class Launcher:
             self._children.remove(child)
         if task.cancelled() or (error := task.exception()) is None:
             return
-        if not vital:
+        if not vital and child is not None and not child.has_served:
             log.error("%s. The mesh serves on without it", error)
         elif not self._failure.done():
             self._failure.set_exception(error)
@@ -106,6 +105,8 @@ class Launcher:
         )
         self._on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, self._crew.gpu_processes)
         self._start_workers(vital=True)
+        if _QUEUES_VARIABLE in self._on_gpu.keys() - self._environment.keys():
+            self._on_gpu[_QUEUES_VARIABLE] = str(min(int(self._on_gpu[_QUEUES_VARIABLE]), LATE_QUEUES))
         if model.load_format != "dummy":
             await first_of(self._download(source), self.failure())
         self._following = self._spawn(self._follow(spec))
@@ -161,9 +162,8 @@ class Launcher:
             return {}
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}  # MPS renumbers the GPUs
         variables = visible | await self._mps.start(self._environment | visible, not self._config.host.no_mps)
-        # Clients of MPS draw their hardware queues from one pool, and one that finds it empty fails as out of memory.
-        queues = 1 << (max(_MPS_QUEUES // -(-workers // len(gpus)), 2).bit_length() - 1)
-        return variables | {_QUEUES_VARIABLE: self._environment.get(_QUEUES_VARIABLE, str(min(queues, 32)))}
+        queues = mps_queues(-(-workers // len(gpus)))
+        return variables | {_QUEUES_VARIABLE: self._environment.get(_QUEUES_VARIABLE, str(queues))}
 
     async def announce(self) -> None:
         """Prints how to use the mesh, once every worker is ready and a request would succeed."""

@@ -8,6 +8,9 @@ import tempfile
 
 log = logging.getLogger(__name__)
 
+_QUEUES = 96  # of the hardware's
+LATE_QUEUES = 8  # for each worker that a resizing adds
+
 _CONTROL = "nvidia-cuda-mps-control"
 _WITHOUT_MPS = "the workers will take turns on the GPU, which adds about 0.3 ms to every layer"
 
@@ -21,6 +24,15 @@ if {_CONTROL} -d </dev/null >/dev/null; then
 fi
 rm -rf "$CUDA_MPS_PIPE_DIRECTORY"
 """
+
+
+def mps_queues(workers: int) -> int:
+    """For each of a GPU's first workers. Clients draw on one pool, and one that finds it empty fails as out of memory.
+
+    Two later workers' are kept free, unless that would leave the first with fewer than those.
+    """
+    most = max((_QUEUES - 2 * LATE_QUEUES) // workers, min(_QUEUES // workers, LATE_QUEUES), 2)
+    return min(1 << (most.bit_length() - 1), 32)
 
 
 class Mps:

@@ -20,11 +20,11 @@ class Roster:
 
     def __init__(
         self, config: MeshConfig, spec: ModelSpec, registry: Member, fingerprint: Mapping[str, str],
-        copies: int | None = None,
+        copies: int | None = None, launched: bool = False,
     ) -> None:  # fmt: skip
-        """`fingerprint` is of the weights that the registry's own host has, if any. `copies` is the arranger's."""
+        """`fingerprint` is of the weights that the registry's own host has, if any. The rest is the arranger's."""
         self.config = config
-        self.arranger = Arranger(config, spec, copies)
+        self.arranger = Arranger(config, spec, copies, launched)
         self.spec = spec
         self._members = {registry.id: registry}
         self._own_digests = {part: (digest, "the registry") for part, digest in fingerprint.items()}

@@ -178,7 +178,7 @@ async def run(
         address=network.join_address(host, port),
         joined=time.time(),
     )
-    roster = Roster(config, spec, me, fingerprint, layout.eplb.num_redundant_experts)
+    roster = Roster(config, spec, me, fingerprint, layout.eplb.num_redundant_experts, notices.wanted())
     add_RegistryServicer_to_server(service := RegistryService(roster, access), server)
     await server.start()
     with contextlib.closing(await service.scaler.listen_locally(me.id)):

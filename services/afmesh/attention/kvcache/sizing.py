@@ -20,6 +20,7 @@ def gpu_pool_bytes(total: int, free: int, utilization: float, sharers: Sequence[
     """The attention workers on a GPU get equal parts of what the weights of all `sharers` leave free."""
     declared = sum(member.gpu_bytes for member in sharers)
     share = (int(total * utilization) - declared) // sum(member.role == "attention" for member in sharers)
+    free -= max(sum(member.gpu_bytes_to_come for member in sharers), 0)
     size = min(share, free - working - (256 << 20))  # other programs, or workers that came first, may hold the rest
     if size <= 0:
         raise StartupError(
