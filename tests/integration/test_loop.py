@@ -12,6 +12,9 @@ SANITIZERS = {
     "thread": {
         "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",  # it cannot see UCX's own ordering
         "UCX_MEM_MMAP_HOOK_MODE": "reloc",  # or UCX patches the code of calls that it intercepts
+        # The sanitizers do not see into UCX. This makes a use of what it has freed go wrong.
+        "MALLOC_PERTURB_": "165",
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
     },
 }
 SCENARIOS = """

@@ -39,31 +39,36 @@ static bool ucx_ok(Link *link, ucs_status_t status) {
     return status == UCS_OK || link_fail(link, "UCX: %s", link->loop->ucs_status_string(status));
 }
 
-// Whether the request goes on. If so, UCX will free it.
-static bool goes_on(Loop *loop, ucs_status_ptr_t request) {
-    if (!UCS_PTR_IS_PTR(request)) return false;
-    loop->ucp_request_free(request);
-    loop->unfinished = true;
-    return true;
-}
-
 void link_release(Link *link) {
     if (!--link->users && link->state == FAILED) raise_fd(link->loop->setup.news_fd);
 }
 
+static void on_done(void *request, ucs_status_t status, void *link) {
+    (void)status;
+    ((Link *)link)->loop->ucp_request_free(request);
+    link_release(link);
+}
+
+// A send may outlast its endpoint's closing, and UCX reads the slots' registration until it ends. So it is a user.
 void link_send(Link *link, Bell bell) {
     Loop *loop = link->loop;
     Rows rows = rows_of(link, bell.rows, true);
     bell.key = link->setup.key, bell.link = link->setup.peers_number;
     link->sent = bell;
-    ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                               .flags = UCP_AM_SEND_FLAG_COPY_HEADER};
+    ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                               UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                               .flags = UCP_AM_SEND_FLAG_COPY_HEADER,
+                               .cb.send = on_done,
+                               .user_data = link};
     if (rows.bytes) how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH, how.memh = link->registration;
     // The receiver pulls GPU memory. Sent with the bell, it would be staged through the host.
     if (rows.bytes && link->setup.on_gpu) how.flags |= UCP_AM_SEND_FLAG_RNDV, how.memory_type = UCS_MEMORY_TYPE_CUDA;
     ucs_status_ptr_t request =
         loop->ucp_am_send_nbx(link->endpoint, BELL_MESSAGE, &bell, sizeof bell, rows.address, rows.bytes, &how);
-    if (!goes_on(loop, request)) ucx_ok(link, UCS_PTR_STATUS(request));
+    if (UCS_PTR_IS_PTR(request))
+        link->users++, loop->unfinished = true;
+    else
+        ucx_ok(link, UCS_PTR_STATUS(request));
 }
 
 static void land(Link *link, ucs_status_t status) {
@@ -137,7 +142,8 @@ ucs_status_t link_listen(Loop *loop, bool listening) {
 
 static void discard(Loop *loop, ucp_ep_h endpoint) {
     ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    goes_on(loop, loop->ucp_ep_close_nbx(endpoint, &force));
+    ucs_status_ptr_t request = loop->ucp_ep_close_nbx(endpoint, &force);
+    if (UCS_PTR_IS_PTR(request)) loop->ucp_request_free(request), loop->unfinished = true; // it goes on
 }
 
 static void on_endpoint_error(void *argument, ucp_ep_h endpoint, ucs_status_t status) {
@@ -151,12 +157,6 @@ static void on_endpoint_error(void *argument, ucp_ep_h endpoint, ucs_status_t st
     discard(loop, endpoint); // it has outlived its link
 }
 
-static void on_closed(void *request, ucs_status_t status, void *link) {
-    (void)status;
-    ((Link *)link)->loop->ucp_request_free(request);
-    link_release(link);
-}
-
 // Not where a link fails, which may be inside a call of UCX's. Forcing cancels transfers without waiting for the peer.
 void close_failed_endpoints(Loop *loop) {
     if (!loop->closing) return;
@@ -166,7 +166,7 @@ void close_failed_endpoints(Loop *loop) {
         ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_CALLBACK |
                                                    UCP_OP_ATTR_FIELD_USER_DATA,
                                    .flags = UCP_EP_CLOSE_FLAG_FORCE,
-                                   .cb.send = on_closed,
+                                   .cb.send = on_done,
                                    .user_data = link};
         // For a request that finds no endpoint UCX makes one, and from then on pairs every link with another's socket.
         ucs_status_ptr_t request = link->awaited ? NULL : loop->ucp_ep_close_nbx(link->endpoint, &how);
