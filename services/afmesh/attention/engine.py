@@ -118,6 +118,7 @@ class Engine:
             self.steps += 1
             self.graph_steps += replay
             self.tokens += sum(chunk.size for chunk in step.plan)
+            self.recorder.count(step.plan)
             timing = launched.stopwatch.read()
             self.recorder.land(lane.index, launched.step, step.plan, step.trace, replay, timing, waited)
             results = self.scheduler.apply(step.plan, launched.sampled[: len(step.plan)].tolist(), launched.scores())

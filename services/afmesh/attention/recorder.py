@@ -1,4 +1,4 @@
-"""What is kept of each step: the GPU's busy time, the timeline, and the `microbatch` span."""
+"""What is kept of each step: the GPU's busy time, its tokens, the timeline, and the `microbatch` span."""
 
 import time
 from collections import deque
@@ -29,12 +29,13 @@ class Recorder:
     def __init__(self, lanes: int, colocated: bool, trace_layers: bool = False) -> None:
         self._colocated = colocated
         self._trace_layers = trace_layers
-        self._history: list[deque[tuple[int, int, float, float, Sequence[float]]]] = [
+        self._history: list[deque[tuple[int, int, float, float, Sequence[float], float]]] = [
             deque(maxlen=_STEPS_KEPT) for _ in range(lanes)
         ]
         self._ended = [0.0] * lanes
         self._busy_until = 0.0
         self.busy_seconds = self.step_seconds = 0.0
+        self._prompt_tokens = self._output_tokens = 0
 
     def begin(self, plan: Plan) -> Trace:
         """A step is traced if any of its requests is.
@@ -66,7 +67,7 @@ class Recorder:
         self.busy_seconds += self._busy_until - idle_from
         self.step_seconds += seconds
         tokens = sum(chunk.size for chunk in plan)
-        self._history[lane].append((step, tokens, began, ended, marks))
+        self._history[lane].append((step, tokens, began, ended, marks, waited))
         if not trace.context:
             return
         attributes = _describe(lane, plan) | {"afmesh.step": step, "afmesh.graph": graph}
@@ -75,6 +76,19 @@ class Recorder:
         telemetry.emit("microbatch", trace.context, trace.parent, began, ended, attributes, trace.requests)
         if self._trace_layers:
             _emit_layers(trace.context, began, marks)
+
+    def count(self, plan: Plan) -> None:
+        """Once for a completed step, however many pipeline stages it landed in."""
+        for request, start, size, samples, _, _ in plan:
+            self._output_tokens += samples
+            if (left := request.phases.prompt_tokens - start) > 0:
+                self._prompt_tokens += min(size, left)
+
+    def tokens(self) -> dict[str, int]:
+        return {
+            "attention_prompt_tokens_total": self._prompt_tokens,
+            "attention_output_tokens_total": self._output_tokens,
+        }
 
     def discard(self, lane: int, plan: Plan, trace: Trace) -> None:
         if trace.context:
@@ -85,9 +99,9 @@ class Recorder:
     def history(self) -> list[PastStep]:
         """Safe from any thread."""
         return [
-            PastStep(microbatch=lane, step=step, tokens=tokens, began=began, ended=ended, marks=marks)
+            PastStep(microbatch=lane, step=step, tokens=tokens, began=began, ended=ended, marks=marks, waited=waited)
             for lane, steps in enumerate(self._history)
-            for step, tokens, began, ended, marks in steps.copy()
+            for step, tokens, began, ended, marks, waited in steps.copy()
         ]
 
 

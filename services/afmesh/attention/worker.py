@@ -148,6 +148,7 @@ class AttentionWorker:
             "attention_graph_steps_total": engine.graph_steps,
             "attention_retried_steps_total": engine.retried_steps,
             "attention_tokens_total": engine.tokens,
+            **engine.recorder.tokens(),
             "attention_busy_seconds_total": engine.busy_seconds,
             "attention_step_seconds_total": engine.recorder.step_seconds,
             "attention_preemptions_total": scheduler.preemptions,

@@ -129,10 +129,13 @@ class Runner:
         """A graph samples whatever `sample` says: that costs less than a second set of graphs."""
         self._step = (self._step + 1) % STEP_MODULUS
         stopwatch = self._stopwatches[self._step % self.depth]
+        if self._stream is None:
+            stopwatch.start()  # a CPU writes its own inputs
         self._inputs.write(plan, shape, self._step)
         self.route.begin(self._step, context, replay=bool(graph_size))
         if not graph_size:
-            stopwatch.start()
+            if self._stream is not None:
+                stopwatch.start()
             yield from self._compute(shape, stopwatch, sample)
             return
         assert self._stream is not None
@@ -146,7 +149,8 @@ class Runner:
         if self.depth > 1:
             tokens = torch.where(tokens < 0, self._sampled.index_select(0, (-1 - tokens).clamp_(min=0)), tokens)
             tokens.clamp_(min=0)  # the step before may have sampled NO_TOKEN, and then this one's result is ignored
-        port = MarkedPort(self.route, stopwatch) if stopwatch.marks_layers else self.route
+        at_pause = self._stream is None and not isinstance(self.route, LocalRoute)
+        port = MarkedPort(self.route, stopwatch, at_pause) if stopwatch.marks_layers else self.route
         hidden = yield from self._decoder.forward(tokens, batch, self._cache, port, self._hidden[: shape.tokens])
         if sample:
             last = hidden if shape.decodes == shape.tokens else hidden.index_select(0, last_rows)

@@ -83,8 +83,10 @@ class DeviceStopwatch:
 class MarkedPort:
     """An `FfnPort` that marks both ends of every exchange."""
 
-    def __init__(self, port: FfnPort, stopwatch: Stopwatch) -> None:
+    def __init__(self, port: FfnPort, stopwatch: Stopwatch, at_pause: bool = False) -> None:
+        """`at_pause` marks only the wait. That is for a CPU, whose packing of rows and adding of replies is work."""
         self.copies = port.copies
+        self._at_pause = at_pause
         self._port = port
         self._mark = stopwatch.mark
 
@@ -92,7 +94,14 @@ class MarkedPort:
         return self._port.outbox(layer, tokens)
 
     def exchange(self, layer: int, routed: Routed, count: Tensor) -> Pausing[Tensor]:
+        work = self._port.exchange(layer, routed, count)
+        if self._at_pause:
+            answered = next(work)
+            self._mark(2 * layer)
+            yield answered
+            self._mark(2 * layer + 1)
+            return (yield from work)
         self._mark(2 * layer)
-        out = yield from self._port.exchange(layer, routed, count)
+        out = yield from work
         self._mark(2 * layer + 1)
         return out

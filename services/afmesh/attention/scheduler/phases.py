@@ -12,14 +12,14 @@ class Phases:
         self.queued = time.monotonic()
         self.started = 0.0  # when its first step began; set by the engine thread
         self.prefilled = 0.0  # when its first token came
-        self._prompt_tokens = prompt_tokens
+        self.prompt_tokens = prompt_tokens
         self._prefill = parent and telemetry.new_context(parent)
         self._decode = parent and telemetry.new_context(parent)
         self._decoding = False  # whether a step names the decode span as its parent
 
     def context_at(self, position: int) -> telemetry.Context:
         """The span in which a position is computed."""
-        if position < self._prompt_tokens:
+        if position < self.prompt_tokens:
             return self._prefill
         self._decoding = True
         return self._decode
@@ -33,7 +33,7 @@ class Phases:
         telemetry.emit("queue", queue, parent, self.queued, self.started or now, {} if self.started else failure)
         if self.started:
             counts = {
-                "gen_ai.usage.input_tokens": self._prompt_tokens,
+                "gen_ai.usage.input_tokens": self.prompt_tokens,
                 "gen_ai.usage.cache_read.input_tokens": cached_tokens,
             }
             telemetry.emit("prefill", self._prefill, parent, self.started, now, {**counts, **failure})
@@ -42,7 +42,7 @@ class Phases:
         """`tokens` counts the prompt's too."""
         if not self.prefilled:
             self.end_prefill(cached_tokens, error)
-        elif self.parent and (self._decoding or tokens > self._prompt_tokens + 1):
-            attributes: telemetry.Attributes = {"gen_ai.usage.output_tokens": tokens - self._prompt_tokens}
+        elif self.parent and (self._decoding or tokens > self.prompt_tokens + 1):
+            attributes: telemetry.Attributes = {"gen_ai.usage.output_tokens": tokens - self.prompt_tokens}
             attributes |= {"error.type": error} if error else {}
             telemetry.emit("decode", self._decode, self.parent, self.prefilled, time.monotonic(), attributes)

@@ -147,6 +147,7 @@ class Engine:
             self._steps += 1
             self._graph_steps += step.graph
             self._tokens += sum(chunk.size for chunk in plan)
+            self.recorder.count(plan)
 
     def measure(self) -> dict[str, float]:
         running, waiting = self._scheduler.get_request_counts()
@@ -154,6 +155,7 @@ class Engine:
             "attention_steps_total": self._steps,
             "attention_graph_steps_total": self._graph_steps,
             "attention_tokens_total": self._tokens,
+            **self.recorder.tokens(),
             "attention_busy_seconds_total": self.recorder.busy_seconds,
             "attention_step_seconds_total": self.recorder.step_seconds,
             "attention_preemptions_total": self._scheduler.preemptions,
