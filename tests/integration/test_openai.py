@@ -300,5 +300,5 @@ def test_the_openapi_page_describes_the_bodies(mesh):
 def test_an_idle_mesh_sends_no_frame(mesh):
     mesh.wait_idle()
     before = mesh.metrics()["ffn_frames_total"]
-    assert mesh.http.get("/ui/state").json()["verdict"]["kind"] == "idle"  # which watches the mesh for a second
+    wait_until(lambda: mesh.http.get("/ui/state").json()["verdict"]["kind"] == "idle", "a window without a step")
     assert mesh.metrics()["ffn_frames_total"] == before

@@ -1,6 +1,8 @@
 """Traces, metrics and `afmesh status`, of a mesh with two microbatches and two shards, and of a colocated one."""
 
 import os
+import re
+import secrets
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -176,6 +178,23 @@ def test_status_shows_the_mesh_as_it_is(client):
         assert f"on {link['ffn']} by {link['transport']}" in client.process.log
     assert all(member["load"]["busy"] > 0 for member in report["members"] if member["role"] in ("attention", "ffn"))
     assert report["verdict"]["kind"] in ("bottleneck", "straggler")
+    assert report["window_s"] >= 5
+
+
+def test_prompt_and_output_rates_are_apart(client):
+    def apart():
+        """No request spans a report, so a window that has only these has them whole."""
+        client.tokens(list(range(10, 50)), 5, cache_salt=secrets.token_hex())
+        [load] = [m["load"] for m in client.http.get("/ui/state").json()["members"] if m["role"] == "attention"]
+        rates = [load[f"{kind}tokens_per_s"] for kind in ("prompt_", "output_", "")]
+        return rates[0] and rates == pytest.approx([count * rates[0] / 40 for count in (40, 5, 44)])
+
+    wait_until(apart, "8 prompt tokens for each output token", 60)
+
+
+def test_the_root_and_the_first_message_lead_to_the_page(client):
+    client.process.wait_for_log(re.escape(f"chat with it, at {client.url}/ui"))
+    assert client.http.get("/", follow_redirects=True).url == f"{client.url}/ui"
 
 
 def test_the_timeline_has_each_layer_in_order(client):
@@ -203,7 +222,7 @@ def test_a_worker_that_keeps_losing_its_core_is_named(client):
         return (verdict["kind"], verdict["subject"]) == ("straggler", victim["id"])
 
     with under_load(client, 4), ThreadPoolExecutor(1) as pool:
-        wait_until(named, "the straggler to be named")
+        wait_until(named, "the straggler to be named", 60)
 
 
 def test_a_lost_shard_shows_everywhere(client, collector):
@@ -213,8 +232,9 @@ def test_a_lost_shard_shows_everywhere(client, collector):
         client.process.popen.send_signal(signal.SIGSTOP)  # so that nothing replaces it
         try:
             os.kill(victim["pid"], signal.SIGKILL)
+            wait_until(lambda: client.metrics()["attention_ffn_failovers_total"] == 2, "both links to fail")
+            wait_until(lambda: not client.healthy() and len(client.members("ffn")) == 1, "the router to learn of it")
             shown = status(client.url, "--api-key", KEY)
-            assert client.metrics()["attention_ffn_failovers_total"] == 2
         finally:
             client.process.popen.send_signal(signal.SIGCONT)
     assert shown.returncode == 1

@@ -52,6 +52,7 @@ class Membership:
         self.me = Member(state="loading", host=socket.gethostname(), pid=os.getpid())
         self.fingerprint: Fingerprint = {}  # of a worker's weights. The registry hears of it before the next state
         self.changes = Changes()
+        self.registry_lost: float | None = None  # since when, in seconds since the epoch
         self._lease: asyncio.Task[None] | None = None
 
     @classmethod
@@ -120,7 +121,6 @@ class Membership:
         await asyncio.shield(self._lease)
 
     async def _keep_lease(self, preferences: JoinRequest) -> None:
-        lost = False
         while True:
             identity = identity_of(self.config, self.spec)
             first = JoinRequest(member=self.me, identity=identity, fingerprint=self.fingerprint)
@@ -129,16 +129,16 @@ class Membership:
                 async with rpc.mesh_channel(self.registry, self.access, rpc.REGISTRY_PING_MS) as channel:
                     call = RegistryStub(channel).Join(self._requests(first), metadata=rpc.mesh_metadata(self.access))
                     async for view in call:
-                        if lost:
+                        if self.registry_lost:
                             log.info("the registry is back")
-                            lost = False
+                            self.registry_lost = None
                         self.adopt(view)
             except grpc.aio.AioRpcError as error:
                 if error.code() in _REFUSALS:
                     raise StartupError(f"the registry refused this {self.me.role}: {error.details()}") from None
-            if self.me.id and not lost:
+            if self.me.id and not self.registry_lost:
                 log.warning("lost the registry at %s; serving goes on while waiting for it", self.registry)
-                lost = True
+                self.registry_lost = time.time()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _requests(self, first: JoinRequest) -> AsyncIterator[JoinRequest]:

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import sys
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,15 +12,20 @@ from rich.table import Table
 
 from afmesh.cli.terminal import open_console, plain, table_of
 from afmesh.client.config import StatusConfig
-from afmesh.client.http import ServerError, fetch_status
+from afmesh.client.http import ServerError, Unreachable, fetch_status
 
 Json = dict[str, Any]
 
-_COLOURS = {"unavailable": "red", "straggler": "yellow", "bottleneck": "cyan", "idle": "green"}
+_COLOURS = {
+    "unavailable": "red", "unreachable": "red", "degraded": "yellow", "straggler": "yellow", "measuring": "cyan",
+    "bottleneck": "cyan", "idle": "green",
+}  # fmt: skip
+_MOST_LINKS = 32  # pairs of workers that are listed one by one
 _LOAD_COLUMNS = {
     "attention": {
         "busy": "{busy:.0%}",
-        "tokens/s": "{tokens_per_s:,.0f}",
+        "prompt tokens/s": "{prompt_tokens_per_s:,.0f}",
+        "output tokens/s": "{output_tokens_per_s:,.0f}",
         "step ms": "{step_ms:.1f}",
         "running": "{running}",
         "waiting": "{waiting}",
@@ -36,24 +42,39 @@ _LOAD_COLUMNS = {
 }
 
 
+def _moment(epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(epoch))
+
+
+def _state(member: Json) -> str:
+    return f"unreachable since {_moment(since)}" if (since := member["unreachable_since"]) else str(member["state"])
+
+
+def _links(links: list[Json]) -> Table:
+    lanes = defaultdict(list)
+    for link in links:
+        lanes[link["attention"], link["ffn"], link["transport"]].append(str(link["microbatch"]))
+    if len(lanes) > _MOST_LINKS:
+        counts = Counter((link["ffn"], link["transport"]) for link in links)
+        return table_of(("links to", "transport", "links"), ((*key, count) for key, count in counts.items()))
+    return table_of(("link from", "to", "transport", "microbatches"), ((*k, ", ".join(v)) for k, v in lanes.items()))
+
+
 def _tables(report: Json) -> Iterable[Table]:
     members = report["members"]
     yield table_of(
         ("member", "state", "host", "pid", "address", "device"),
-        ((m["id"], m["state"], m["host"], m["pid"], m["address"], m.get("device", "")[:12]) for m in members),
+        ((m["id"], _state(m), m["host"], m["pid"], m["address"], m.get("device", "")[:12]) for m in members),
     )
     yield table_of(
         ("shard", "holds", "workers"),
         ((shard["shard"], shard["holds"], ", ".join(shard["workers"]) or "none") for shard in report["shards"]),
     )
-    lanes = defaultdict(list)
-    for link in report["links"]:
-        lanes[link["attention"], link["ffn"], link["transport"]].append(str(link["microbatch"]))
-    yield table_of(("link from", "to", "transport", "microbatches"), ((*k, ", ".join(v)) for k, v in lanes.items()))
+    yield _links(report["links"])
     for role, columns in _LOAD_COLUMNS.items():
         loads = {member["id"]: member["load"] for member in members if member["role"] == role and member["load"]}
         rows = ((worker, *(cell.format(**load) for cell in columns.values())) for worker, load in loads.items())
-        yield table_of(("last second", *columns), rows, "right")
+        yield table_of((f"last {report['window_s']} s", *columns), rows, "right")
 
 
 def main(config: StatusConfig, as_json: bool) -> int:
@@ -62,6 +83,8 @@ def main(config: StatusConfig, as_json: bool) -> int:
         report = asyncio.run(fetch_status(config))
     except ServerError as error:
         print(plain(f"error: {error}"), file=sys.stderr)
+        if isinstance(error, Unreachable):
+            print(f"The router is unreachable, since {_moment(error.since)} or earlier.", file=sys.stderr)
         return 1
     verdict = report["verdict"]
     if as_json:
@@ -74,5 +97,8 @@ def main(config: StatusConfig, as_json: bool) -> int:
                 console.print(table, "")
         for what in report["missing"]:
             console.print(plain(f"Missing: {what}", "yellow"))
-        console.print(plain(verdict["text"], f"bold {_COLOURS[verdict['kind']]}"))
+        for own in (*reversed(report["also"]), verdict):
+            since = f"Since {_moment(own['since'])}." if own["since"] else ""
+            line = " ".join(filter(None, (own["text"], since, own["evidence"])))
+            console.print(plain(line, f"bold {_COLOURS[own['kind']]}" if own is verdict else ""), soft_wrap=True)
     return int(verdict["kind"] == "unavailable")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
@@ -12,11 +13,18 @@ from afmesh.runtime.config import bearer_header
 
 _CHAT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
 _STATUS_TIMEOUT = aiohttp.ClientTimeout(total=20)
-_STATUS_KEYS = ("model", "verdict", "missing", "members", "shards", "links")
+_STATUS_SURVEYS = 10  # twice as many as fill the router's window
+_STATUS_KEYS = ("model", "window_s", "verdict", "also", "missing", "members", "shards", "links")
 
 
 class ServerError(Exception):
     """The server gave no complete answer. The message says why."""
+
+
+class Unreachable(ServerError):
+    def __init__(self, message: str, since: float) -> None:
+        super().__init__(message)
+        self.since = since  # seconds since the epoch. It may have been so for longer
 
 
 class Delta(NamedTuple):
@@ -51,20 +59,24 @@ async def stream_chat(config: ChatConfig, messages: list[dict[str, str]]) -> Asy
 
 
 async def fetch_status(config: StatusConfig) -> dict[str, Any]:
-    """The public part of the router's view of its mesh."""
+    """The public part of the router's view of its mesh, once the router has measured for long enough."""
+    since = time.time()  # for which the router has been silent
     try:
-        async with (
-            aiohttp.ClientSession(timeout=_STATUS_TIMEOUT) as session,
-            session.get(_url(config.url, "/ui/state"), headers=bearer_header(config.api_key)) as response,
-        ):
-            if response.status == 401:
-                raise ValueError("the API key is missing or wrong")
-            if response.status != 200:
-                raise ValueError(f"it answered {response.status}; is it an afmesh router?")
-            state = await response.json()
+        async with aiohttp.ClientSession(timeout=_STATUS_TIMEOUT, headers=bearer_header(config.api_key)) as session:
+            for _ in range(_STATUS_SURVEYS):
+                async with session.get(_url(config.url, "/ui/state")) as response:
+                    if response.status == 401:
+                        raise ValueError("the API key is missing or wrong")
+                    if response.status != 200:
+                        raise ValueError(f"it answered {response.status}; is it an afmesh router?")
+                    state, since = await response.json(), time.time()
+                if all(verdict["kind"] != "measuring" for verdict in (state["verdict"], *state["also"])):
+                    break
         return {name: state[name] for name in _STATUS_KEYS}
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
-        raise ServerError(f"no status from {config.url}: {str(error) or 'it did not answer'}") from None
+    except (aiohttp.ClientConnectionError, TimeoutError) as error:
+        raise Unreachable(f"no status from {config.url}: {str(error) or 'it did not answer'}", since) from None
+    except (aiohttp.ClientError, ValueError, KeyError, TypeError) as error:
+        raise ServerError(f"no status from {config.url}: {error}") from None
 
 
 def _url(server: str, path: str) -> str:

@@ -146,7 +146,8 @@ class Launcher:
         if notices.wanted():
             notices.send(ready=True, url=url, grpc=grpc_address)
         elif logs.in_json():
-            print(logs.json_line("serve", "info", serving, {"url": url, "grpc": grpc_address}), flush=True)
+            fields = {"url": url, "grpc": grpc_address}
+            print(logs.json_line("serve", "info", f"{serving}, with its page at {url}/ui", fields), flush=True)
         else:
             self._print_example(serving, url)
 
@@ -159,7 +160,8 @@ class Launcher:
         print(
             f"\n{serving}\n\n"
             f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-            f"    -d {shlex.quote(body)}\n",
+            f"    -d {shlex.quote(body)}\n\n"
+            f"Watch it, and chat with it, at {url}/ui\n",
             flush=True,
         )
 

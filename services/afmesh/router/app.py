@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
@@ -13,7 +13,7 @@ from afmesh.router import ui
 from afmesh.router.api import anthropic, openai, responses
 from afmesh.router.frontend import Frontend
 from afmesh.router.observe import metrics
-from afmesh.router.observe.status import Status, describe
+from afmesh.router.observe.status import describe
 from afmesh.router.server.access_log import AccessLog
 from afmesh.router.server.dialect import Dialect, Routes
 from afmesh.router.server.openapi import BodySchemas, describe_bodies
@@ -25,7 +25,7 @@ DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT)
 
 
 def make_app(frontend: Frontend, api_keys: Sequence[str], dialects: Sequence[Dialect] = DIALECTS) -> FastAPI:
-    app = FastAPI(title="afmesh", version=importlib.metadata.version("afmesh"), redoc_url=None)
+    app = FastAPI(title="afmesh", version=importlib.metadata.version("afmesh"), docs_url=None, redoc_url=None)
     app.include_router(_open_routes(frontend))
     schemas: dict[str, BodySchemas] = {}
     for dialect in dialects:
@@ -52,12 +52,20 @@ def make_app(frontend: Frontend, api_keys: Sequence[str], dialects: Sequence[Dia
 def _open_routes(frontend: Frontend) -> APIRouter:
     """Those that need no API key."""
     router = APIRouter()
-    html, page_headers = ui.page()
+    mesh_page, docs_page = ui.mesh_page(), ui.docs_page()
+
+    @router.get("/", include_in_schema=False)
+    async def root() -> Response:
+        return RedirectResponse("ui")  # relative, for a proxy that adds a prefix
 
     # A browser cannot send the key for a page. This one knows nothing of the mesh until it has been given the key.
     @router.get("/ui", include_in_schema=False)
     async def page() -> Response:
-        return HTMLResponse(html, headers=page_headers)
+        return HTMLResponse(mesh_page.html, headers=mesh_page.headers)
+
+    @router.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return HTMLResponse(docs_page.html, headers=docs_page.headers)
 
     @router.get("/health")
     async def health() -> Response:
@@ -69,7 +77,7 @@ def _open_routes(frontend: Frontend) -> APIRouter:
 
 
 def _add_monitoring(router: APIRouter, frontend: Frontend) -> None:
-    status = Status(frontend.mesh, frontend.unavailable_reason)
+    status = frontend.status
 
     @router.get("/mesh")
     async def mesh() -> dict[str, Any]:
@@ -77,8 +85,9 @@ def _add_monitoring(router: APIRouter, frontend: Frontend) -> None:
 
     @router.get("/metrics")
     async def scrape() -> Response:
-        return Response(await metrics.scrape(frontend.mesh, frontend.observer.metrics), media_type=metrics.CONTENT_TYPE)
+        text = await metrics.scrape(frontend.mesh, frontend.observer.metrics, status.holders())
+        return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @router.get("/ui/state", include_in_schema=False)
-    async def state() -> Response:
-        return Response(to_json(await status.report()), 200, {"Cache-Control": "no-store"}, "application/json")
+    async def state(first: int = 0) -> Response:
+        return Response(to_json(await status.report(first)), 200, {"Cache-Control": "no-store"}, "application/json")

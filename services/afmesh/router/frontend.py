@@ -19,6 +19,7 @@ from afmesh.router.internal.events import Reply
 from afmesh.router.internal.offload import offload
 from afmesh.router.internal.request import MAX_TOKENIZED, MAX_TOTAL_CHOICES, Request
 from afmesh.router.observe.observation import Observation, Observer
+from afmesh.router.observe.status import Status
 from afmesh.router.text.grammar_checks import GrammarChecks
 from afmesh.router.text.grammars.reply import answer_constraint, build_grammar
 from afmesh.router.text.markup import Markup
@@ -53,6 +54,7 @@ class Frontend:
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self.observer = Observer(self.model_name)
         self.observer.metrics.choices.set_function(lambda: self._held_choices)
+        self.status = Status(mesh, self.unavailable_reason)
         self._sampling = Sampling(mesh.source, config.generation_config, self.tokenizer, self._vocab_size)
         self._grammars = GrammarChecks(mesh.source, mesh.config.tokenizer, self._vocab_size)
         self._markers = {text: token for text, token in self.tokenizer.markers.items() if token < self._vocab_size}
@@ -60,7 +62,8 @@ class Frontend:
         self._chat_ends = sorted({*self._sampling.end_tokens, *turn_ends})
 
     async def run(self) -> None:
-        await asyncio.gather(self._workers.run(), supervise(self.generations, self._workers))
+        workers = self._workers
+        await asyncio.gather(workers.run(), supervise(self.generations, workers), self.status.follow(self.changes))
 
     @property
     def max_model_len(self) -> int:

@@ -49,6 +49,7 @@ async def run(
     http_task = asyncio.ensure_future(http.run_until_closed())
     background = asyncio.gather(frontend.run(), serve_grpc(grpc_server, frontend), mesh.refused())
     log.info("HTTP on %s, gRPC on %s", address, network.join_address(config.host, grpc_port))
+    log.info("the page is at http%s://%s/ui", "s" if config.ssl_certfile else "", address)
     await first_of(stop.wait(), asyncio.shield(background), asyncio.shield(http_task))
 
     frontend.draining = True

@@ -1,7 +1,7 @@
 """The whole mesh's metrics, gathered from the workers when Prometheus asks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -46,9 +46,10 @@ def _family(name: str, text: str, labels: Sequence[str], rows: Iterable[tuple[Se
 
 
 class _Snapshot(Collector):
-    def __init__(self, mesh: Membership, requests: RequestMetrics, found: Survey) -> None:
+    def __init__(self, mesh: Membership, requests: RequestMetrics, found: Survey, holders: Mapping[int, int]) -> None:
         self._mesh = mesh
         self._requests = requests
+        self._holders = [([str(shard)], count) for shard, count in holders.items()]
         self._up = [([worker], answer is not None) for worker, answer in found.items()]
         self._answers = {worker: answer for worker, answer in found.items() if answer is not None}
 
@@ -57,6 +58,9 @@ class _Snapshot(Collector):
         members = Counter((member.role, member.state) for member in self._mesh.view.members)
         yield _family("afmesh_members", "Members of the mesh.", ["role", "state"], members.items())
         yield _family("afmesh_worker_up", "Whether the worker answered this scrape.", ["worker"], self._up)
+        stalled = (([worker], bool(own.stalled)) for worker, own in answers)
+        yield _family("afmesh_worker_stalled", "Whether its work has stood still for seconds.", ["worker"], stalled)
+        yield _family("afmesh_shard_holders", "FFN workers that serve the shard.", ["shard"], self._holders)
         for name, text in _HELP.items():
             rows = (([worker], own.values[name]) for worker, own in answers if name in own.values)
             yield _family(f"afmesh_{name}", text, ["worker"], rows)
@@ -100,5 +104,6 @@ class _Snapshot(Collector):
         yield _family("vllm:cache_config_info", "The KV pools.", ["block_size", "num_gpu_blocks"], [(sizes, 1)])
 
 
-async def scrape(mesh: Membership, requests: RequestMetrics) -> bytes:
-    return generate_latest(_Snapshot(mesh, requests, await survey(mesh)))
+async def scrape(mesh: Membership, requests: RequestMetrics, holders: Mapping[int, int]) -> bytes:
+    """`holders` counts the workers of each shard."""
+    return generate_latest(_Snapshot(mesh, requests, await survey(mesh), holders))

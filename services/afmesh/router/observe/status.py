@@ -3,21 +3,23 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from afmesh.membership.client import Membership, gpus_of
-from afmesh.router.observe.load import load_between
+from afmesh.router.observe.load import WINDOW_SECONDS, Load, Window
+from afmesh.router.observe.shortfall import Absences, Lack, Onsets, lacks_in
 from afmesh.router.observe.survey import Survey, survey
 from afmesh.router.observe.timeline import timeline
-from afmesh.router.observe.verdict import judge
+from afmesh.router.observe.verdict import Judge, Verdict
+from afmesh.runtime.lifecycle import Changes
 from afmesh.spec.shards import Layout
 from afmesh.v1.registry_pb2 import Member
 
 Json = dict[str, Any]
 
-_WINDOW_SECONDS = 1.0
+_SURVEY_SECONDS = 1.0
 _ROLES = ("registry", "router", "attention", "ffn")
 
 
@@ -38,45 +40,74 @@ class Status:
         self._mesh = mesh
         self._unavailable_reason = unavailable_reason
         self._shards = () if mesh.config.colocated else Layout.of_mesh(mesh.spec, mesh.config).shards
-        self._latest: Survey = {}
-        self._latest_at = -2 * _WINDOW_SECONDS
-        self._measuring: asyncio.Future[Json] | None = None
+        self._window = Window()
+        self._judge = Judge(mesh.config.colocated, mesh.spec.layers)
+        self._absences = Absences(mesh)
+        self._unavailable_since: float | None = None
+        self._surveyed = Onsets()  # of what only a survey shows
+        self._measuring: asyncio.Future[tuple[Json, Survey]] | None = None
 
-    async def report(self) -> Json:
-        """Returns at the end of the current window."""
+    async def follow(self, changes: Changes) -> None:
+        """Notes when faults begin, though nobody watches. It asks no worker."""
+        while True:
+            self._note_faults()
+            await changes.wait()
+
+    def holders(self) -> dict[int, int]:
+        """How many workers serve each shard."""
+        held = Counter(member.shard for member in self._mesh.members("ffn", "ready", "draining"))
+        return {shard.index: held[shard.index] for shard in self._shards}
+
+    async def report(self, first: int = 0) -> Json:
+        """Returns with the next survey. The timeline shows the attention workers from number `first` on."""
         if self._measuring is None or self._measuring.done():
             self._measuring = asyncio.ensure_future(self._measure())
-        return await asyncio.shield(self._measuring)
+        summary, found = await asyncio.shield(self._measuring)
+        senders = [member["id"] for member in summary["members"] if member["role"] == "attention"]
+        recent = await asyncio.to_thread(timeline, found, self._mesh.config.colocated, senders, first)
+        return summary | {"timeline": recent}
 
-    async def _measure(self) -> Json:
-        if time.monotonic() - self._latest_at > _WINDOW_SECONDS:
-            self._latest, self._latest_at = await survey(self._mesh), time.monotonic()
-        await asyncio.sleep(self._latest_at + _WINDOW_SECONDS - time.monotonic())
-        before, after = self._latest, await survey(self._mesh, history=True)
-        self._latest, self._latest_at = after, time.monotonic()
-        recent = await asyncio.to_thread(timeline, after, self._mesh.config.colocated)
-        return self._summarize(before, after) | {"timeline": recent}
+    def _note_faults(self) -> list[Lack]:
+        now = time.time()
+        self._unavailable_since = (self._unavailable_since or now) if self._unavailable_reason() else None
+        return self._absences.note(self._shards, now)
 
-    def _summarize(self, before: Survey, after: Survey) -> Json:
-        mesh = self._mesh
+    async def _measure(self) -> tuple[Json, Survey]:
+        window = self._window
+        window.forget(time.monotonic())
+        if (latest := window.end) is None:
+            self._surveyed = Onsets()  # whatever it held may have ended since
+            window.add(latest := time.monotonic(), await survey(self._mesh))
+        await asyncio.sleep(latest + _SURVEY_SECONDS - time.monotonic())
+        window.add(time.monotonic(), found := await survey(self._mesh, history=True))
+        return self.summarize(window, found), found
+
+    def summarize(self, window: Window, after: Survey) -> Json:
+        """`after` is the window's last survey."""
+        mesh, now = self._mesh, time.time()
         members = [member for role in _ROLES for member in mesh.members(role)]
-        loads = {
-            member.id: load_between(member.role, old, new)
-            for member in members
-            if (old := before.get(member.id)) and (new := after.get(member.id))
-        }
+        loads = {member.id: load for member in members if (load := window.load(member.id, member.role))}
         shard_of = {member.id: member.shard for member in mesh.members("ffn")}
         answers = {worker: answer for worker, answer in after.items() if answer is not None}
-        stalled = {worker: answer.stalled for worker, answer in answers.items() if answer.stalled}
+        absent, unanswered = self._note_faults(), self._surveyed.date(lacks_in(after, mesh, self._shards), now)
+        verdict, *also = self._verdicts(window, after, loads, shard_of, absent, unanswered)
         experts = Counter[int]()
         for answer in answers.values():
             experts.update(dict(answer.expert_tokens))
         slices = mesh.config.ffn_tp  # every tensor-parallel slice of an expert counts the same token
+
+        def observed(member: Member) -> Json:
+            silent = mesh.registry_lost if member.role == "registry" else self._surveyed.since.get(member.id)
+            return {"load": asdict(loads[member.id]) if member.id in loads else None, "unreachable_since": silent}
+
         return {
             "model": mesh.config.served_model_name,
-            "verdict": asdict(judge(self._unavailable_reason(), loads, shard_of, mesh.config.colocated, stalled)),
-            "missing": self._missing(after),
-            "members": [describe(m) | {"load": asdict(loads[m.id]) if m.id in loads else None} for m in members],
+            "time": now,
+            "window_s": window.seconds,
+            "verdict": asdict(verdict),
+            "also": list(map(asdict, also)),
+            "missing": [lack.what for lack in (*absent, *unanswered)],
+            "members": [describe(member) | observed(member) for member in members],
             "shards": [
                 {
                     "shard": shard.index,
@@ -93,19 +124,30 @@ class Status:
             "expert_tokens": [experts[expert] // slices for expert in range(mesh.spec.experts)],
         }
 
-    def _missing(self, found: Survey) -> list[str]:
-        """What the mesh lacks of the layout that the registry was started with."""
-        mesh, missing = self._mesh, []
-        if (ready := len(mesh.members("attention", "ready"))) < mesh.config.attention:
-            missing.append(f"attention workers: {ready} of {mesh.config.attention} ready")
-        for shard in self._shards:
-            ready = sum(member.shard == shard.index for member in mesh.members("ffn", "ready"))
-            if ready < mesh.config.ffn_replicas:
-                missing.append(f"FFN workers for {shard}: {ready} of {mesh.config.ffn_replicas} ready")
-        for member in mesh.members("attention"):
-            if answer := found.get(member.id):
-                links = Counter(link.shard for link in answer.links)
-                unreached = [shard for shard in self._shards if links[shard.index] < member.microbatches]
-                missing += [f"a link from {member.id} to {shard}" for shard in unreached]
-                missing += [f"a link from {member.id} to {peer}: {why}" for peer, why in answer.unreachable.items()]
-        return missing + [f"an answer from {worker}" for worker, answer in found.items() if answer is None]
+    def _verdicts(
+        self, window: Window, found: Survey, loads: Mapping[str, Load], shards: Mapping[str, int],
+        absent: list[Lack], unanswered: list[Lack],
+    ) -> Iterator[Verdict]:  # fmt: skip
+        """All that hold, the gravest first."""
+        stalled = {worker: answer.stalled for worker, answer in found.items() if answer and answer.stalled}
+        if reason := self._unavailable_reason():
+            yield Verdict("unavailable", "", f"The mesh cannot serve: {reason}.", since=self._unavailable_since)
+        elif stalled:
+            worker = min(stalled, key=lambda worker: worker not in shards)  # an FFN worker holds its senders up too
+            yield Verdict("straggler", worker, f"{worker} is stalled.", f"In that worker, {stalled[worker]}.")
+        if lost := self._mesh.registry_lost:
+            evidence = "Its last list of members stands, and no worker can join until it is back."
+            yield Verdict("unreachable", "registry", "The registry is unreachable.", evidence, lost)
+        if reason:
+            return
+        if lacks := absent + unanswered:
+            evidence = "" if absent else "It may have begun earlier: workers are asked only while somebody watches."
+            yield Verdict(
+                "degraded", "", "The mesh serves, but is degraded.", evidence, min(own.since for own in lacks)
+            )
+        if stalled:
+            return
+        if window.seconds < WINDOW_SECONDS:
+            yield Verdict("measuring", "", f"Measuring the load, which takes {WINDOW_SECONDS} s.")
+        else:
+            yield self._judge.verdict(loads, shards, window.short_of_pages)

@@ -1,9 +1,22 @@
 // A streamed conversation through the public API.
 
-const chat = { messages: [], running: null };
+const chat = {
+  messages: [],
+  turns: Promise.resolve(), // a message that is sent during a reply waits for its end
+  open: 0, // turns that have not ended
+  stop: new AbortController(), // ends them all
+};
 
 function say(className, text = "") {
   return $("messages").appendChild(element("p", className, text));
+}
+
+// Makes a change to the conversation, whose end stays in view unless the reader has left it.
+function write(change) {
+  const box = $("messages");
+  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 30;
+  change();
+  if (atEnd) box.scrollTop = box.scrollHeight;
 }
 
 async function* events(response) {
@@ -20,10 +33,8 @@ async function* events(response) {
   }
 }
 
-async function ask(question, signal) {
+async function ask(question, [reasoning, answer, speed], signal) {
   const asked = [...chat.messages, { role: "user", content: question }];
-  say("user", question);
-  const [reasoning, answer, speed] = [say("reasoning"), say("assistant"), say("speed")];
   const body = JSON.stringify({ messages: asked, stream: true, stream_options: { continuous_usage_stats: true } });
   const start = performance.now();
   let first;
@@ -34,30 +45,48 @@ async function ask(question, signal) {
       if (error) throw new Error(error.message);
       const now = performance.now();
       first ??= now;
-      reasoning.append(choices[0]?.delta.reasoning ?? "");
-      answer.append(choices[0]?.delta.content ?? "");
       const rate = now > first ? `, ${brief((1000 * (usage.completion_tokens - 1)) / (now - first))} tokens/s` : "";
-      speed.textContent = `first token in ${whole(first - start)} ms${rate}`;
-      $("messages").scrollTop = $("messages").scrollHeight;
+      write(() => {
+        reasoning.append(choices[0]?.delta.reasoning ?? "");
+        answer.append(choices[0]?.delta.content ?? "");
+        speed.textContent = `first token in ${whole(first - start)} ms${rate}`;
+      });
     }
   } catch (error) {
-    if (!signal.aborted) return void say("error", error.message).scrollIntoView({ block: "nearest" });
+    if (!signal.aborted) return write(() => speed.after(element("p", "error", error.message)));
   }
-  if (answer.isConnected) chat.messages = [...asked, { role: "assistant", content: answer.textContent }];
+  if (answer.isConnected && first) chat.messages = [...asked, { role: "assistant", content: answer.textContent }];
 }
 
-$("chat").onsubmit = async (event) => {
+function countTurns(change) {
+  chat.open += change;
+  if (!chat.open && document.activeElement === $("stop")) $("question").focus();
+  $("stop").disabled = !chat.open;
+  $("messages").ariaBusy = String(chat.open > 0); // or a screen reader would say each token
+}
+
+function stopTurns() {
+  chat.stop.abort();
+  chat.stop = new AbortController();
+}
+
+// It empties the field, so a second click has nothing to send.
+$("chat").onsubmit = (event) => {
   event.preventDefault();
-  if (chat.running) return chat.running.abort();
-  const question = $("question").value.trim();
+  const [question, { signal }] = [$("question").value.trim(), chat.stop];
   if (!question) return;
-  [$("question").value, $("send").textContent, chat.running] = ["", "Stop", new AbortController()];
-  await ask(question, chat.running.signal);
-  [$("send").textContent, chat.running] = ["Send", null];
+  $("question").value = "";
+  say("user", question);
+  const places = [say("reasoning"), say("assistant"), say("speed")];
+  $("messages").scrollTop = $("messages").scrollHeight;
+  countTurns(1);
+  chat.turns = chat.turns.then(() => ask(question, places, signal)).finally(() => countTurns(-1));
 };
 
+$("stop").onclick = stopTurns;
+
 $("clear").onclick = () => {
-  chat.running?.abort();
+  stopTurns();
   chat.messages = [];
   $("messages").replaceChildren();
 };

@@ -2,10 +2,17 @@
 
 const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(share * 100)}%`;
-const whole = (value) => Math.round(value).toLocaleString("en");
+const GROUPED = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const whole = (value) => GROUPED.format(value);
 const brief = (value) => (value >= 100 ? whole(value) : value.toFixed(value >= 10 ? 1 : 2));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
+
+// Of seconds since the epoch.
+function moment(time) {
+  const date = new Date(time * 1000);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -17,14 +24,7 @@ function figures(pairs) {
   return pairs.map(([value, name]) => element("div", "", element("dt", "", name), element("dd", "", value)));
 }
 
-const COLOURS = ["#58a6ff", "#ffa657", "#bc8cff", "#39d0d8", "#f778ba", "#e3d35b", "#8fa3ff", "#c9a27e"];
-const lanesSeen = [];
-
-function colourOf([worker, microbatch]) {
-  const name = `${worker} ${microbatch}`;
-  if (!lanesSeen.includes(name)) lanesSeen.push(name);
-  return COLOURS[lanesSeen.indexOf(name) % COLOURS.length];
-}
+const keepKey = (key) => sessionStorage.setItem("afmesh-key", key.trim().replace(/[^!-~]/g, "?")); // as a header can
 
 // Paths are relative, so the page also works behind a proxy that adds a prefix.
 function call(path, options = {}) {
