@@ -97,7 +97,26 @@ services:
     environment:
       AFMESH_API_KEY:
     ports: ["127.0.0.1:9090:9090"]
-    volumes: ["./prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yml:/etc/prometheus/alerts.yml:ro
+
+  grafana:
+    profiles: [observe]
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment: # anyone on this host may look, and there is no account with a default password
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/afmesh.json
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana/datasource.yml:/etc/grafana/provisioning/datasources/afmesh.yml:ro
+      - ./grafana/provider.yml:/etc/grafana/provisioning/dashboards/afmesh.yml:ro
+      - ./grafana/dashboard.json:/etc/grafana/dashboards/afmesh.json:ro
+    depends_on: [prometheus]
 
 volumes:
   models:

@@ -1,5 +1,8 @@
 global:
   scrape_interval: 5s
+  evaluation_interval: 5s
+
+rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: afmesh

@@ -1,19 +1,25 @@
-"""A real Jaeger shows a mesh's traces, and a real Prometheus scrapes its metrics. Run by .ci/seeing."""
+"""A real Jaeger shows a mesh's traces, and a real Prometheus answers dashboards and alerts. Run by .ci/seeing."""
 
 import contextlib
 import json
+import math
+import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import yaml
 from opentelemetry.sdk.trace import TracerProvider
 
 from afmesh.local import LLM, SamplingParams
 from support import dashboards
 from support.collector import check_microbatches, collecting, traced_request
-from support.faults import SMALL
-from support.mesh import Process, free_port, serve, wait_until
+from support.compose import FOLDER
+from support.faults import SMALL, Stream, settled_links
+from support.load import under_load
+from support.mesh import HandMadeMesh, Process, free_port, serve, wait_until
 
 KEY = "the-key"
 
@@ -84,21 +90,28 @@ def test_jaeger_shows_a_trace_across_three_services(client, jaeger):
     assert float({tag["key"]: tag["value"] for tag in last["tags"]}["afmesh.kernel_seconds"]) > 0
 
 
-def test_prometheus_scrapes_the_whole_mesh(client, tmp_path):
-    job = {
-        "job_name": "afmesh",
-        "scrape_interval": "1s",
+@contextlib.contextmanager
+def scraping(client, folder):
+    """Prometheus with compose's settings and rules, but quicker. Gives a function that answers a query by series."""
+    settings = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
+    settings["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    settings["rule_files"] = [str(FOLDER / name) for name in settings["rule_files"]]
+    settings["scrape_configs"][0] |= {
         "authorization": {"credentials": KEY},
         "static_configs": [{"targets": [client.url.removeprefix("http://")]}],
     }
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    (folder / "prometheus.yml").write_text(json.dumps(settings))
     port = free_port()
-    flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
     with running("prometheus", port, "/-/ready", *flags, f"--web.listen-address=127.0.0.1:{port}") as prometheus:
+        yield lambda query: prometheus.get("/api/v1/query", params={"query": query}).json()["data"]["result"]
+
+
+def test_prometheus_scrapes_the_whole_mesh(client, tmp_path):
+    with scraping(client, tmp_path) as series_of:
 
         def query(expression):
-            found = prometheus.get("/api/v1/query", params={"query": expression}).json()["data"]["result"]
-            return [float(series["value"][1]) for series in found]
+            return [float(series["value"][1]) for series in series_of(expression)]
 
         wait_until(lambda: query("up") == [1], "the first scrape")
         client.tokens([5, 6], 50)
@@ -118,6 +131,57 @@ def test_prometheus_scrapes_the_whole_mesh(client, tmp_path):
             "rate(afmesh_ffn_busy_seconds_total[1m])",
         ):
             assert min(query(expression)) > 0
+
+        panels = json.loads((FOLDER / "grafana/dashboard.json").read_text())["panels"]
+        shown = {}
+        for panel in panels:
+            found = [query(target["expr"].replace("$__rate_interval", "1m")) for target in panel["targets"]]
+            assert all(values and all(map(math.isfinite, values)) for values in found), (panel["title"], found)
+            shown[panel["title"]] = found
+        assert shown["Workers that answer"] == [[3]]
+        assert shown["Holders of each shard"] == shown["Frames in a batch"] == [[1, 1]]
+        assert shown["Stalled or silent workers"] == [[0]]
+
+
+def test_each_alert_rises_with_its_fault(model, tmp_path):
+    def rises(name, **labels):
+        """An alert is pending as soon as its query holds."""
+        wanted = {"alertname": f"Afmesh{name}"} | labels
+        wait_until(lambda: any(wanted.items() <= own["metric"].items() for own in series_of("ALERTS")), wanted, 60)
+        risen.add(wanted["alertname"])
+
+    risen = set()
+    with HandMadeMesh(model) as mesh, scraping(client := mesh.client, tmp_path) as series_of:
+        mesh.start("registry")
+        router = mesh.start("router")
+        attention = mesh.start("attention", "--kv-cache-memory-bytes", 1 << 20, fault="hang,600")
+        ffn = [mesh.start("ffn"), mesh.start("ffn")]
+        mesh.wait_ready(attention=1, ffn=2)
+        [link] = settled_links(client)
+        wait_until(lambda: series_of("afmesh_attention_ffn_failovers_total"), "a scrape of the whole mesh")
+        wait_until(lambda: not series_of("ALERTS"), "a healthy mesh to have no alert")
+
+        os.kill(next(own["pid"] for own in client.members("ffn") if own["id"] == link["ffn"]), signal.SIGKILL)
+        rises("ShardHasOneHolder", shard="0")
+        rises("FfnFailover")
+
+        pages = int(client.metrics()["attention_kv_pages"])
+        with under_load(client, pages, tokens=100):
+            rises("KvPressure", worker=link["attention"])
+
+        attention.popen.send_signal(signal.SIGUSR2)
+        attention.wait_for_log("the fault has fired")
+        Stream(client, [5], {})
+        rises("WorkerStalled", worker=link["attention"])
+        assert client.metrics()["router_choices"] == 1
+        for process in (attention, *ffn):
+            process.popen.kill()
+        rises("AttentionFailover")
+        rises("ShardHasNoHolder", shard="0")
+        router.popen.kill()
+        rises("RouterDown")
+    [group] = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
+    assert risen == {rule["alert"] for rule in group["rules"]}
 
 
 def test_the_python_api_continues_its_callers_trace(model, monkeypatch):

@@ -60,7 +60,9 @@ def test_the_profile_and_the_override_are_valid():
     assert set(plain) == {"registry", "router", "attention", "ffn"}
     full = json.loads(Compose(FOLDER / "compose.gpu.yaml")("--profile", "observe", "config", "--format", "json"))
     services = full["services"]
-    assert set(services) - set(plain) == {"jaeger", "prometheus"}
+    assert set(services) - set(plain) == {"jaeger", "prometheus", "grafana"}
+    mounted = [volume["source"] for name in ("prometheus", "grafana") for volume in services[name]["volumes"]]
+    assert all(map(os.path.isfile, mounted))
     assert {services[role]["image"] for role in plain} == {"afmesh:gpu"}
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
     for worker in (services["attention"], services["ffn"]):
@@ -178,6 +180,8 @@ class TestServing:
 
         [series] = wait_until(workers_up, "Prometheus to scrape", 90)
         assert int(series["value"][1]) == len(compose.containers("attention", "ffn"))
+        [group] = httpx.get("http://127.0.0.1:9090/api/v1/rules", trust_env=False).json()["data"]["groups"]
+        assert "AfmeshShardHasNoHolder" in {rule["name"] for rule in group["rules"]}
 
     def test_scaling_while_serving(self, compose, expected):
         before = {member["id"] for member in compose.client.members()}
