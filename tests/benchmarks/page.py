@@ -46,10 +46,13 @@ def main():
         page.route("**/ui", lambda route: route.fulfill(body=html, headers=headers, content_type="text/html"))
         page.route("**/ui/state*", answer)
         page.goto("http://127.0.0.1/ui")
+        (tools := page.context.new_cdp_session(page)).send("Performance.enable")
         while len(times := page.evaluate("times")) < ROUNDS:
             page.wait_for_timeout(500)
+        spent = {own["name"]: own["value"] for own in tools.send("Performance.getMetrics")["metrics"]}["ThreadTime"]
         page.unroute_all(behavior="ignoreErrors")
-    row("browser", f"median {median(times):.0f} ms", f"longest {max(times):.0f} ms")
+    painted = f"painted in a median of {median(times):.0f} ms, and at most {max(times):.0f}"
+    row("browser", f"{1000 * spent / len(times):.0f} ms of the main thread's CPU time", painted)
 
 
 if __name__ == "__main__":
