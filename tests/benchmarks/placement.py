@@ -47,18 +47,18 @@ def run(client, prompts):
         list(pool.map(lambda prompt: client.tokens(prompt, OUTPUT, temperature=0.8, seed=prompt[-1]), prompts))
 
 
-def placement(client, **asked):
-    return client.http.get("/mesh", params=asked).json()["placement"]
+def placement(client):
+    return client.http.get("/mesh").json()["placement"]
 
 
 def measure(client, prompts):
     """The imbalance, a step's time, and the busiest FFN worker's part of that."""
-    table = placement(client, experts=True)
+    table, experts = placement(client), len(client.http.get("/mesh?experts=true").json()["experts"]["tokens"][0])
     members = [Member(id=own["id"], role="ffn", address=own["address"]) for own in client.members("ffn")]
 
     def counters():
         answers = asyncio.run(survey(members, AccessConfig(), MeasureRequest(experts=True))).values()
-        rows = [np.frombuffer(own.expert_load, "<i8").reshape(-1, len(table["holders"][0])).sum(1) for own in answers]
+        rows = [np.frombuffer(own.expert_load, "<i8").reshape(-1, experts).sum(1) for own in answers]
         return np.array(rows), np.array([own.values["ffn_busy_seconds_total"] for own in answers]), client.metrics()
 
     before = counters()

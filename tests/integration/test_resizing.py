@@ -20,6 +20,7 @@ from afmesh.v1.registry_pb2 import Scaling
 from support.checkpoints import random_prompts, reference
 from support.faults import SMALL, start_mesh, undisturbed, unharmed
 from support.mesh import HandMadeMesh, Process, serve, wait_until
+from support.status import status
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOKEN = {"AFMESH_MESH_TOKEN": "between-us"}
@@ -41,7 +42,8 @@ def arrived(client):
 
 
 def placement(client):
-    return client.http.get("/mesh", params={"experts": True}).json()["placement"]
+    shown = client.http.get("/mesh", params={"experts": True}).json()
+    return shown["placement"] | shown["experts"] | shown["balance"]
 
 
 def assert_on_one_table(client, sets):
@@ -58,8 +60,8 @@ def test_afmesh_serve_is_resized_under_load(checkpoint, device):
         launcher = psutil.Process(client.process.pid)
         with undisturbed(client, model):
             for flags, attention, ffn in (("--ffn-ep 3 --attention 2", 2, 3), ("--ffn-ep 1 --attention 1", 1, 1)):
-                status, words = scale(client, *flags.split())
-                assert status == 0, words
+                code, words = scale(client, *flags.split())
+                assert code == 0, words
                 assert words.startswith("Toward --attention")
                 assert words.endswith(f"The mesh runs with --attention {attention} --ffn-ep {ffn} --ffn-replicas 1.\n")
                 assert (len(client.members("attention")), len(client.members("ffn"))) == (attention, ffn)
@@ -69,8 +71,8 @@ def test_afmesh_serve_is_resized_under_load(checkpoint, device):
 
         before = placement(client)["number"]
         for flags, cause in (("--ffn-ep 8", "with 7 experts"), ("--attention 4000", "it does not fit: ")):
-            status, words = scale(client, *flags.split())
-            assert (status, words.startswith("error: nothing was changed"), cause in words) == (1, True, True), words
+            code, words = scale(client, *flags.split())
+            assert (code, words.startswith("error: nothing was changed"), cause in words) == (1, True, True), words
         assert client.http.post("/mesh/scale", params={"ffn_ep": 2}).status_code == 403  # with the API key
         assert "mesh token is missing or wrong" in scale(client, "--ffn-ep", 2, "--mesh-token", "key")[1]
         assert (placement(client)["number"], len(client.members("ffn"))) == (before, 1)
@@ -95,8 +97,8 @@ def test_another_user_of_the_host_cannot_resize(model):
         answer = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, check=True)
         assert "another user's" in Scaling.FromString(answer.stdout).refusal
         assert "resizing to" not in registry.log
-        status, words = scale(mesh.client, "--ffn-ep", 2, "--timeout", 0.3)
-        assert (status, "an FFN worker for shard 1. The mesh keeps working" in words) == (1, True), words
+        code, words = scale(mesh.client, "--ffn-ep", 2, "--timeout", 0.3)
+        assert (code, "an FFN worker for shard 1. The mesh keeps working" in words) == (1, True), words
 
 
 def test_workers_that_are_started_and_stopped_by_hand_follow_the_sizes(model):
@@ -113,8 +115,8 @@ def test_workers_that_are_started_and_stopped_by_hand_follow_the_sizes(model):
             ask(client, ffn_ep=1)
             first.popen.terminate()
             assert first.wait() == 0
-            status, words = scale(client, env=TOKEN)
-            assert (status, len(re.findall(r"ffn-\w{6}\b", words.partition("You can stop")[2]))) == (0, 3), words
+            code, words = scale(client, env=TOKEN)
+            assert (code, len(re.findall(r"ffn-\w{6}\b", words.partition("You can stop")[2]))) == (0, 3), words
             assert_on_one_table(client, 1)
         assert "no link to" not in mesh.log
 
@@ -178,6 +180,7 @@ def test_experts_are_not_taken_from_a_checkpoint_that_has_changed(model, tmp_pat
         with undisturbed(client, model):
             ask(client, ffn_ep=1)
             wait_until(lambda: "has changed since this worker" in ask(client).get("waiting_for", ""), "the refusal")
+            assert "cannot take: the checkpoint's " in str(client.http.get("/ui/state").json()["missing"])
             ask(client, ffn_ep=2)
             wait_until(lambda: arrived(client), "the way back")
             assert_on_one_table(client, 2)
@@ -207,7 +210,16 @@ def test_hot_experts_are_spread_and_copied_under_load(skewed, device):
             mesh.registry.wait_for_log("every worker is on placement")
             assert_on_one_table(client, 4)
             table = wait_until(lambda: ((own := placement(client))["imbalance"] or 9) < 1.3 and own, "an even load", 60)
+            shown = status(client.url).stdout
         assert all(len(layer[11]) > 1 for layer in table["holders"])
+        assert {own["expert"] for own in table["hottest"][:2]} <= {9, 10, 11}
+        assert re.search(r"up to \d experts of each +ffn-\w+ +\d\d%", shown), shown
+        assert re.search(r"Placement \d+: a layer's busiest shard has 1\.\d\d times the mean", shown), shown
+        metrics = client.metrics()
+        assert metrics["shard_experts"] == sum(
+            len(holders) for layer in placement(client)["holders"] for holders in layer
+        )
+        assert metrics["ffn_layer_tokens_total"] == metrics["ffn_expert_tokens_total"] > 0
 
 
 def test_beside_a_cpu_the_hot_experts_come_to_the_gpus_shard(skewed):

@@ -7,13 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afmesh.membership.survey import imbalance
+from afmesh.membership.survey import expert_load, imbalance
 from afmesh.registry.balancer import Windows
 from afmesh.registry.balancing import rebalanced, set_loads
 from afmesh.registry.resizing import resized, toward
 from afmesh.runtime.config import Eplb, LayoutConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.placement import COMMON, TURNS, Placement, from_bits, to_bits
+from afmesh.v1.monitor_pb2 import Measurements
+from afmesh.v1.registry_pb2 import Member
 from support.placements import SPEC, scattered
 
 SPARSE = list(SPEC.sparse_layers)
@@ -165,3 +167,17 @@ def test_wrong_settings_are_named(flags, words):
 def test_a_config_written_for_vllm_is_taken():
     text = '{"window_size": 9, "num_redundant_experts": 2, "use_async": true, "policy": "default"}'
     assert LayoutConfig(enable_eplb=True, eplb_config=text).eplb == Eplb(9, 3000, 2)
+
+
+def test_a_stretch_in_which_a_worker_was_replaced_makes_no_expert_look_hot():
+    placement = Placement.of(SPEC, 2, tp=2)
+    members = [Member(id=str(shard), shard=shard % 4) for shard in range(5)]
+
+    def answers(tokens, *ids):
+        loads = {id: tokens * placement.holding(id % 4)[:, :COMMON].astype("<i8") for id in ids}
+        return {str(id): Measurements(expert_load=load.tobytes()) for id, load in loads.items()}
+
+    before = answers(5, 0, 1, 2, 3)
+    assert (expert_load(members, placement, before, answers(7, 0, 1, 2, 3)).sum(0)[SPARSE] == 2).all()
+    for after in (answers(7, 4, 1, 2, 3), answers(7, 0, 1, 2, 3) | answers(1, 2), answers(7, 0, 1, 3) | {"2": None}):
+        assert expert_load(members, placement, before, after) is None

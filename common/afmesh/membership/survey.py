@@ -35,27 +35,28 @@ async def survey(members: Iterable[Member], access: AccessConfig, request: Measu
     return {member.id: answer for member, answer in zip(workers, answers, strict=True)}
 
 
-def expert_load(members: Iterable[Member], placement: Placement, before: Survey, after: Survey) -> NDArray[np.int64]:
-    """[sets, layers, experts]: the tokens between two surveys, by the workers that answered both.
+def expert_load(
+    members: Iterable[Member], placement: Placement, before: Survey, after: Survey
+) -> NDArray[np.int64] | None:
+    """[sets, layers, experts]: the tokens between two surveys. Of an expert's slices, only the first is counted.
 
-    Every slice of an expert counts the same tokens, so only the first is asked.
+    None if a worker came or went meanwhile, or a shard did not answer: the others' experts would then look hot.
     """
-    spec = placement.spec
-    load = np.zeros((placement.ep, spec.layers, spec.experts), np.int64)
-    for member in members:
-        old, new, rank = before.get(member.id), after.get(member.id), member.shard // (placement.tp * placement.pp)
-        if (
-            old
-            and new
-            and old.expert_load
-            and new.expert_load
-            and rank < placement.ep
-            and not member.shard % placement.tp
-        ):
-            gained = np.frombuffer(new.expert_load, "<i8") - np.frombuffer(old.expert_load, "<i8")
-            if gained.min() >= 0:  # or it has taken another shard since, and counts anew
-                load[rank] += gained.reshape(load.shape[1:])
-    return load
+    old, new = (
+        {id: own.expert_load for id, own in found.items() if own and own.expert_load} for found in (before, after)
+    )
+    shards = {member.id: member.shard for member in members if member.id in new}
+    if not old.keys() == new.keys() == shards.keys() or {*range(len(placement.shards))} - {*shards.values()}:
+        return None
+    load = np.zeros((placement.ep, placement.spec.layers, placement.spec.experts), np.int64)
+    for worker, index in shards.items():
+        if index < len(placement.shards) and not (shard := placement.shards[index]).tp_rank:
+            load[shard.ep_rank] += layers_of(new[worker], placement) - layers_of(old[worker], placement)
+    return load if load.min() >= 0 else None  # one that has taken another shard counts anew
+
+
+def layers_of(expert_load: bytes, placement: Placement) -> NDArray[np.int64]:
+    return np.frombuffer(expert_load, "<i8").reshape(placement.spec.layers, placement.spec.experts)
 
 
 def imbalance(rows: NDArray[np.int64] | NDArray[np.float64]) -> float | None:

@@ -76,8 +76,9 @@ async def run(roster: Roster, access: AccessConfig, settings: Eplb, changed: Cal
         members = [member for member in roster.members if member.role == "ffn" and arranger.placement.ep > 1]
         after = await survey(members, access, MeasureRequest(experts=True))
         placement = arranger.placement
-        if steps := _steps(members, placement, before, after):
-            windows.add(steps, expert_load(members, placement, before, after).sum(0))
+        steps, load = _steps(members, placement, before, after), expert_load(members, placement, before, after)
+        if steps and load is not None:
+            windows.add(steps, load.sum(0))
         before, pause = after, _LOOK_SECONDS[0] if steps else min(2 * pause, _LOOK_SECONDS[1])
         if arranger.moving or not (loads := windows.take()):
             continue

@@ -1,16 +1,19 @@
 """The whole mesh's metrics, gathered from the workers when Prometheus asks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from afmesh.membership.client import Membership
+from afmesh.membership.settling import layers_left
+from afmesh.membership.survey import Survey, layers_of, survey
 from afmesh.router.observe.observation import RequestMetrics
-from afmesh.router.observe.survey import Survey, survey
+from afmesh.spec.placement import COMMON
 from afmesh.spec.sizes import PAGE
+from afmesh.v1.monitor_pb2 import MeasureRequest
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 
@@ -46,9 +49,10 @@ def _family(name: str, text: str, labels: Sequence[str], rows: Iterable[tuple[Se
 
 
 class _Snapshot(Collector):
-    def __init__(self, mesh: Membership, requests: RequestMetrics, found: Survey) -> None:
+    def __init__(self, mesh: Membership, requests: RequestMetrics, found: Survey, holders: Mapping[int, int]) -> None:
         self._mesh = mesh
         self._requests = requests
+        self._holders = [([str(shard)], count) for shard, count in holders.items()]
         self._up = [([worker], answer is not None) for worker, answer in found.items()]
         self._answers = {worker: answer for worker, answer in found.items() if answer is not None}
 
@@ -57,6 +61,9 @@ class _Snapshot(Collector):
         members = Counter((member.role, member.state) for member in self._mesh.view.members)
         yield _family("afmesh_members", "Members of the mesh.", ["role", "state"], members.items())
         yield _family("afmesh_worker_up", "Whether the worker answered this scrape.", ["worker"], self._up)
+        stalled = (([worker], bool(own.stalled)) for worker, own in answers)
+        yield _family("afmesh_worker_stalled", "Whether its work has stood still for seconds.", ["worker"], stalled)
+        yield _family("afmesh_shard_holders", "FFN workers that serve the shard.", ["shard"], self._holders)
         for name, text in _HELP.items():
             rows = (([worker], own.values[name]) for worker, own in answers if name in own.values)
             yield _family(f"afmesh_{name}", text, ["worker"], rows)
@@ -66,10 +73,29 @@ class _Snapshot(Collector):
             ["worker", "expert"],
             (([worker, str(id)], n) for worker, own in answers for id, n in sorted(own.expert_tokens.items())),
         )
+        yield from () if self._mesh.config.colocated else self._of_placement()
         yield from (requests := list(self._requests.registry.collect()))
         yield from self._requests.vllm.collect(requests, self._mesh.config.served_model_name)
         yield from self._of_engines()
         yield from self._for_gateways()
+
+    def _of_placement(self) -> Iterable[Metric]:
+        mesh, placement = self._mesh, self._mesh.placement
+        yield _family("afmesh_placement_number", "Rises with each change of the table.", [], [([], placement.number)])
+        left = [((), layers_left(mesh.config, placement))]
+        yield _family("afmesh_placement_layers_left", "Layers that a resizing has yet to divide anew.", [], left)
+        held = (([str(own.index)], placement.holding(own.index)[:, :COMMON].sum()) for own in placement.shards)
+        yield _family("afmesh_shard_experts", "Routed experts that the shard holds, over all layers.", ["shard"], held)
+        sparse = {own.index: set(own.layers) & set(placement.spec.sparse_layers) for own in placement.shards}
+        rows = (
+            ([member.id, str(member.shard), str(layer)], tokens)
+            for member in mesh.members("ffn")
+            if (answer := self._answers.get(member.id)) and answer.expert_load
+            for layer, tokens in enumerate(layers_of(answer.expert_load, placement).sum(1).tolist())
+            if layer in sparse.get(member.shard, ())
+        )
+        text = "Tokens that the worker's routed experts got in this layer, each counted once for each expert."
+        yield _family("afmesh_ffn_layer_tokens_total", text, ["worker", "shard", "layer"], rows)
 
     def _of_engines(self) -> Iterable[Metric]:
         """vLLM's counters of an engine. They stay apart by worker, as a sum would fall when one leaves."""
@@ -100,5 +126,7 @@ class _Snapshot(Collector):
         yield _family("vllm:cache_config_info", "The KV pools.", ["block_size", "num_gpu_blocks"], [(sizes, 1)])
 
 
-async def scrape(mesh: Membership, requests: RequestMetrics) -> bytes:
-    return generate_latest(_Snapshot(mesh, requests, await survey(mesh)))
+async def scrape(mesh: Membership, requests: RequestMetrics, holders: Mapping[int, int]) -> bytes:
+    """`holders` counts the workers of each shard."""
+    found = await survey(mesh.view.members, mesh.access, MeasureRequest(experts=True))
+    return generate_latest(_Snapshot(mesh, requests, found, holders))
