@@ -181,12 +181,11 @@ def test_nothing_outlives_the_launcher(model, request, number, stage, device):
         launcher.wait_for_log(stage)
         pids = descendants()
         assert len(pids) >= (7 if device == "cuda" else 5)
-        mapped = {
-            line.split()[5]
-            for pid in pids
-            for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
-            if "/dev/shm" in line
-        }
+        mapped = set()
+        for pid in pids:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a janitor lasts only a moment
+                lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+                mapped |= {line.split()[5] for line in lines if "/dev/shm" in line}
         if stage == "is serving":
             start_streams(Client(f"http://127.0.0.1:{port}"), [([5], {})])
         launcher.popen.send_signal(number)

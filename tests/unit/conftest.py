@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+from afmesh.runtime.scratch import JANITOR
+
 _STARTS_A_PROCESS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec"}
 _offences = None  # a list while a unit test is being set up or run
 
@@ -17,6 +19,8 @@ def _refuse(what):
 
 
 def _audit(event, arguments):
+    if event == "subprocess.Popen" and JANITOR in arguments[1]:  # a temporary folder's, which ends with its block
+        return
     if _offences is not None and event in _STARTS_A_PROCESS:
         _refuse(f"start a process: {event}{arguments[:2]}")
 

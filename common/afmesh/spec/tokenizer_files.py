@@ -5,11 +5,11 @@ import codecs
 import inspect
 import json
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from afmesh.runtime.errors import StartupError
+from afmesh.runtime.scratch import scratch_folder
 from afmesh.spec.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,7 @@ def load_tokenizer(source: ModelSource) -> Any:
     own = settings["tokenizer_config.json"]
     own.pop("auto_map", None)
     own["chat_template"] = _templates(source) or own.get("chat_template")
-    with tempfile.TemporaryDirectory(prefix="afmesh-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder("afmesh-tokenizer-") as folder:
         for name in vocabulary:
             (folder / name).write_bytes(source.require(name).read_bytes().removeprefix(codecs.BOM_UTF8))
         for name in filter(settings.get, settings):

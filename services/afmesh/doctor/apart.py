@@ -6,11 +6,12 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
+
+from afmesh.runtime.scratch import scratch_folder
 
 T = TypeVar("T")
 
@@ -23,10 +24,10 @@ def run_apart(
     calls: Sequence[Callable[[], T]], seconds: float, variables: Mapping[str, str] = {}, fds: Sequence[int] = ()
 ) -> list[T]:
     """The results of calls that run at the same time. When one fails, all end."""
-    with tempfile.TemporaryDirectory(prefix="afmesh-doctor-") as folder, contextlib.ExitStack() as cleanup:
+    with scratch_folder("afmesh-doctor-") as folder, contextlib.ExitStack() as cleanup:
         children = {}
         for index, call in enumerate(calls):
-            path = Path(folder, str(index))
+            path = folder / str(index)
             path.write_bytes(pickle.dumps(call))
             with path.with_suffix(".log").open("wb") as log:
                 children[path] = subprocess.Popen(

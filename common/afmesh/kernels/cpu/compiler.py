@@ -6,8 +6,9 @@ import hashlib
 import os
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
+
+from afmesh.runtime.scratch import scratch_folder
 
 _FLAGS = "-O3", "-march=native", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC"
 _SECONDS = 60
@@ -36,10 +37,11 @@ def load(folder: Path) -> ctypes.CDLL:
         cached.parent.mkdir(parents=True, exist_ok=True)
     keep = os.access(cached.parent, os.W_OK)
     try:
-        with tempfile.TemporaryDirectory(dir=cached.parent if keep else None) as scratch:
-            built = Path(scratch, cached.name)
+        with scratch_folder("afmesh-kernels-", cached.parent if keep else None) as scratch:
+            built = scratch / cached.name
             command = [*compiler, *_FLAGS, *map(str, folder.glob("*.c")), "-lm", "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True, timeout=_SECONDS)
+            variables = os.environ | {"TMPDIR": str(scratch)}  # a compiler that is killed leaves its own files
+            subprocess.run(command, env=variables, check=True, capture_output=True, timeout=_SECONDS)
             return ctypes.CDLL(str(built.replace(cached) if keep else built))
     except subprocess.CalledProcessError as error:
         raise CannotCompile(f"{compiler[0]} failed: {error.stderr.decode(errors='replace').strip()[-300:]!r}") from None

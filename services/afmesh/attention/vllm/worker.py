@@ -21,6 +21,7 @@ from afmesh.runtime import hardware, network, rpc, telemetry
 from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import first_of, unless_stopped
+from afmesh.runtime.scratch import scratch_folder
 from afmesh.spec.footprint import PROCESS_BYTES, working_bytes
 from afmesh.transport.outbound import Position
 from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
@@ -136,8 +137,8 @@ async def run(
     worker = await unless_stopped(
         stop, Worker.join("attention", registry, device, config, access, "vllm", engine.ranks)
     )
-    with tempfile.TemporaryDirectory(prefix="afmesh-vllm-", ignore_cleanup_errors=True) as scratch:
-        own = VllmWorker(worker, engine, scratch)
+    with scratch_folder("afmesh-vllm-") as scratch:
+        own = VllmWorker(worker, engine, str(scratch))
         try:
             await first_of(stop.wait(), own.start(), own.failure())
             if not stop.is_set():
