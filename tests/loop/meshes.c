@@ -13,9 +13,9 @@ typedef struct {
 static Shape shape;
 static Worker *attention[SENDERS], *ffn[MAX_SHARDS];
 static Driver drivers[SENDERS * LANES];
-static atomic_int unfinished, reopened, routed;
-static atomic_bool started;
+static atomic_int unfinished, reopened;
 static atomic_bool calm; // no more links will be made to fail
+static atomic_bool over;
 
 static Worker *ffn_of(const Driver *driver, uint32_t shard) {
     return ffn[shape.crossed && driver->worker == attention[1] ? shape.width - 1 - shard : shard];
@@ -55,9 +55,7 @@ static void *drive(void *argument) {
     seed_thread(1 + (uint64_t)(driver - drivers));
     for (uint32_t shard = 0; shard < shape.stages * shape.width; shard++)
         route(driver, (int)shard, ffn_of(driver, shard));
-    routed++;
-    AWAIT(started);
-    for (int steps = 0; unfinished;) {
+    for (int steps = 0; !over;) {
         mend(driver);
         if (random_step(driver) && calm && ++steps == STEPS) unfinished--;
     }
@@ -77,22 +75,25 @@ static void cause_fault(void) {
     if (worker->setup.batch) afm_history(worker->loop, frames), afm_visits(worker->loop, visits);
 }
 
-// Senders that begin apart often never meet in a layer.
-static void start_together(uint32_t lanes) {
-    AWAIT(routed == (int)lanes);
-    lock(ffn[0]->loop);
-    started = true;
-    usleep(20000);
-    unlock(ffn[0]->loop);
+// The policy holds a frame for about a pass over the weights. So while passes are far shorter than a time slice, or
+// than a crossed sender's pause, frames meet only by chance.
+static void make_merging_pay(void) {
+    for (uint32_t i = 0; i < shape.stages * shape.width; i++) ffn[i]->pass_microseconds = 10000;
+}
+
+static int merged_batches(void) {
+    int merged = 0;
+    for (uint32_t i = 0; i < shape.stages * shape.width; i++) merged += ffn[i]->merged;
+    return merged;
 }
 
 static void run_mesh(Kind kind, Shape asked) {
     shape = asked;
     calm = !shape.faulty;
-    started = !shape.crossed;
     unfinished = (int)(shape.senders * shape.lanes);
     uint32_t shards = shape.stages * shape.width, layers = LAYERS / shape.stages, lanes = shape.senders * shape.lanes;
     for (uint32_t i = 0; i < shards; i++) ffn[i] = ffn_start(kind, (int)i, i / shape.width * layers, layers);
+    if (shape.crossed) make_merging_pay();
     for (uint32_t i = 0; i < shape.senders; i++) {
         attention[i] = attention_start(kind, shape.lanes, shape.stages, shape.width);
         attention[i]->send_microseconds = shape.crossed ? 1000 : 0;
@@ -102,16 +103,18 @@ static void run_mesh(Kind kind, Shape asked) {
         drivers[i] = (Driver){.worker = attention[i / shape.lanes], .lane = i % shape.lanes};
         pthread_create(&threads[i], NULL, drive, &drivers[i]);
     }
-    if (!started) start_together(lanes);
     for (time_t began = time(NULL); shape.faulty && reopened < FAULTS; cause_fault()) CHECK(time(NULL) < began + 120);
     calm = true;
     AWAIT(!unfinished);
-    int merged = 0;
+    // Two senders that are never held stay a pass apart, and merge in hardly any layer.
+    if (shape.crossed) CHECK(merged_batches() >= (int)shards * STEPS * LAYERS / 4, "%d", merged_batches());
+    make_merging_pay();
+    AWAIT(merged_batches());
+    over = true;
     for (uint32_t i = 0; i < lanes; i++) pthread_join(threads[i], NULL);
     for (uint32_t i = 0; i < lanes; i++) unroute(&drivers[i]);
     for (uint32_t i = 0; i < shape.senders; i++) worker_stop(attention[i]);
-    for (uint32_t i = 0; i < shards; i++) merged += ffn[i]->merged, worker_stop(ffn[i]);
-    CHECK(merged > 0);
+    for (uint32_t i = 0; i < shards; i++) worker_stop(ffn[i]);
 }
 
 void experts(Kind kind) { run_mesh(kind, (Shape){SENDERS, LANES, .stages = 1, .width = 3, .by_expert = true}); }

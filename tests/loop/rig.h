@@ -52,6 +52,7 @@ typedef struct {
     void *graphs[LAYERS * SIZES];
     pthread_t device;
     atomic_bool launched, stopping, stalled;
+    atomic_int pass_microseconds; // what any batch takes, as for reading the weights
     atomic_int launches, uploads, on_host, merged;
     atomic_int launch_error, upload_error, query_error, flush_error;
 } Worker;

@@ -120,6 +120,7 @@ static void *run_device(void *argument) {
         CHECK(!on_host || worker->kind == CPU || worker->batch.rows > GRAPH_ROWS[SIZES - 1]);
         worker->on_host += on_host;
         if (!below(4)) usleep(below(500));
+        if (worker->pass_microseconds) usleep((useconds_t)worker->pass_microseconds);
         AWAIT(!worker->stalled);
         compute(worker);
         worker->kind == CPU ? afm_signal(worker->loop, &worker->batch.done, 1) : (void)(worker->batch.done = 1);
