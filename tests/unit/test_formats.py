@@ -6,6 +6,10 @@ import pytest
 import torch
 
 from afmesh.kernels import packed
+from afmesh.kernels.reference import Kernels
+from afmesh.models.ffn_weights import FfnWeights
+from afmesh.models.matrices import MatrixReader
+from afmesh.models.weights import DummyWeights
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.hardware.gpus import BUILT_IN
 from afmesh.planner.hardware.roofline import kernel_times
@@ -104,6 +108,28 @@ def test_a_formats_tensors_are_checked_before_the_download(caplog):
         check_tensors(spec, stored | {f"{module}.scales": (32, 4096)})
     with pytest.raises(StartupError, match=r"lm_head\.weight is stored in int4"):
         check_tensors(spec, stored | {"lm_head.qweight": None, "lm_head.scales": None})
+
+
+def test_four_bit_experts_reach_the_kernels_before_the_whole_layer_is_read():
+    reads, read_by_then = [], []
+
+    class Counted(DummyWeights):
+        def read(self, name, *where, **options):
+            reads.append(name)
+            return super().read(name, *where, **options)
+
+    class Keeping(Kernels):
+        keeps_packed = True
+
+        def prepare(self, weight):
+            read_by_then.append(len(reads))
+            return weight
+
+    spec, kernels = spec_with(compressed_config(), num_experts=8, moe_intermediate_size=128), Keeping()
+    reader = MatrixReader(Counted(torch.float32, torch.device("cpu"), like=spec), kernels)
+    [(ids, gate_ups, downs)] = FfnWeights(spec, Layout.of(spec).shards[0], 0, reader).stacks(kernels)
+    assert (ids, [type(matrix) for matrix in gate_ups + downs]) == (range(8), [packed.Packed] * 16)
+    assert read_by_then[:8] == list(range(3, 25, 3))
 
 
 def test_slices_fall_on_the_edges_of_groups():

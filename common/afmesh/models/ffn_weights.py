@@ -118,8 +118,15 @@ class FfnWeights:
         def kind(both: list[Matrix]) -> list[object]:
             return [matrix.kind if isinstance(matrix, Packed) else type(matrix) for matrix in both]
 
+        def gate_ups(run: Iterator[list[Matrix]]) -> Iterator[Matrix]:
+            """One at a time, or the layer would lie in memory twice."""
+            for gate_up, down in run:
+                downs.append(down)
+                yield gate_up
+
         ids = range(0)
         for _, run in groupby(map(self._whole, self._experts()), kind):
-            gate_ups, downs = zip(*run, strict=True)
+            downs: list[Matrix] = []
+            gate_up = kernels.stack(gate_ups(run))
             ids = range(ids.stop, ids.stop + len(downs))
-            yield ids, kernels.stack(gate_ups), kernels.stack(downs)
+            yield ids, gate_up, kernels.stack(downs)
