@@ -56,7 +56,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a family's small random checkpoint."""
-    return functools.cache(lambda family: checkpoints.save_checkpoint(family, tmp_path_factory.mktemp(family)))
+    return functools.cache(
+        lambda family, **changes: checkpoints.save_checkpoint(family, tmp_path_factory.mktemp(family), **changes)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Windows, recurrent states and indexers through split meshes, with all that can happen to a sequence's cache."""
 
+import os
 import signal
 
 import pytest
@@ -7,20 +8,23 @@ import pytest
 from afmesh.spec.pools import CacheBytes
 from afmesh.spec.source import ModelSource
 from support.agreement import assert_greedy
-from support.checkpoints import random_prompts
+from support.checkpoints import WINDOWS, random_prompts
 from support.faults import SMALL, Stream, settled_links, start_mesh
 from support.mesh import HandMadeMesh, wait_until
 
 LENGTH = 400
+FAMILIES = ["gpt-oss", "gemma4-moe", "mistral", "qwen3-next", "qwen3.5-moe", "deepseek-v3.2", "glm5", "kimi-k2.5"]
+if os.environ.get("ALL_FAMILIES"):  # these bring no other kind of cache
+    FAMILIES += ["mixtral", "qwen2", "gemma4", "qwen3.5", "glm4.5", "minimax-m2", "glm4.7-flash", "deepseek-v3"]
 
 
 @pytest.mark.parametrize(
     ("family", "device"),
-    [(family, "cpu") for family in ("gpt-oss", "gemma4-moe", "qwen3-next", "qwen3.5-moe", "deepseek-v3.2", "glm5")]
+    [(family, "cpu") for family in FAMILIES]
     + [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("gpt-oss", "qwen3.5-moe", "glm5")],
 )
 def test_next_turns_preemption_and_an_ffn_workers_death_change_no_token(checkpoint, family, device):
-    model = checkpoint(family)
+    model = checkpoint(family, **WINDOWS.get(family, {}))
     costs = CacheBytes.of(ModelSource(model).spec(), "float32")
     flags = (SMALL[0], costs.least(LENGTH) + 6 * costs.bounded, "--max-num-batched-tokens", 48, "--max-num-seqs", 4)
     with HandMadeMesh(model, "--dtype", "float32", "--max-model-len", LENGTH, device=device) as mesh:
@@ -36,7 +40,8 @@ def test_next_turns_preemption_and_an_ffn_workers_death_change_no_token(checkpoi
         assert turn([*whole, 5, 6, 7])[1] == 160
         assert turn([*first[:-3], *[9] * 20])[1] == 112  # as when a template drops the reply's reasoning
 
-        prompts = random_prompts(1, 33, 90, 60, seed=2)
+        # Where every layer has a window, a long prompt waits until all that it will ever need is free.
+        prompts = random_prompts(*((1, 33, 90, 60) if costs.page else (1, 9, 5, 3)), seed=2)
         for prompt, output in zip(prompts, client.tokens_at_once(prompts, 120), strict=True):
             assert_greedy(model, prompt, output)
         assert client.metrics()["attention_preemptions_total"] > 0
