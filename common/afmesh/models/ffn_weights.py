@@ -121,8 +121,15 @@ class FfnWeights:
         def kind_of(both: list[Matrix]) -> object:
             return tuple(matrix.kind if isinstance(matrix, Packed) else type(matrix) for matrix in both)
 
+        def gate_ups(experts: Iterator[list[Matrix]]) -> Iterator[Matrix]:
+            """One at a time, or the layer would lie in memory twice."""
+            for gate_up, down in experts:
+                downs.append(down)
+                yield gate_up
+
         run = range(0)
         for kind, experts in groupby(map(self._whole, self._experts()), kind_of):
-            gate_ups, downs = zip(*experts, strict=True)
+            downs: list[Matrix] = []
+            gate_up = kernels.stack(gate_ups(experts))
             run = range(run.stop, run.stop + len(downs))
-            yield run, kind, kernels.stack(gate_ups), kernels.stack(downs)
+            yield run, kind, gate_up, kernels.stack(downs)
