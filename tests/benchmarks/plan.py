@@ -1,24 +1,32 @@
 """How well `afmesh plan` predicts: against real meshes on this machine, and against Step-3's system report.
 
-make benchmark ARGS="plan [--device cpu|cuda] [--keep FOLDER] [--tokenizer NAME] [constants|meshes|report|scale ...]"
+make benchmark ARGS="plan [--device cpu|cuda] [--keep FOLDER] [--tokenizer NAME] [PART ...]"
 
 `constants` calibrates, and prints the hosts' times as planner/hardware/software.py has them. `meshes` calibrates, and
-then times meshes that the calibration never ran. Timings that are in FOLDER already, such as its calibration.json, are
-not taken again, so a change to the planner can be judged without the machine.
+then times meshes that the calibration never ran, in decode; `traffic` does so while requests keep coming. Timings
+that are in FOLDER already, such as its calibration.json, are not taken again, so a change to the planner can be judged
+without the machine. `report`, `scale` and `where` only predict.
 """
 
 import argparse
+import asyncio
 import json
 import shlex
 import subprocess
 import tempfile
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
+from statistics import fmean
 
+from afmesh.bench.config import BenchConfig
+from afmesh.bench.load import run_load
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.shapes import Split
 from afmesh.planner.hardware.calibration import Calibration
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation.mesh import simulate
+from afmesh.runtime.config import EngineConfig
 from benchmarks.cpu import GRANITE
 from benchmarks.load import bench, row
 from benchmarks.shapes import STEP3, shape_folder
@@ -47,6 +55,11 @@ DEEPSEEK_V3 = {
 }
 # For each device: the context, the tokens that are timed, and each attention worker's sequences.
 LOADS = {"cuda": (1024, 256, (4, 32)), "cpu": (32, 24, (2, 8))}
+# For each device: the tokens in and out, and the requests a second.
+TRAFFIC = {
+    "cuda": [(2048, 256, 8), (2048, 256, 20), (256, 256, 30)],
+    "cpu": [(64, 48, 0.3), (64, 48, 0.6), (320, 32, 0.2)],
+}
 GPU_LAYERS = 16
 MESHES = {
     "cuda": [
@@ -65,28 +78,49 @@ MESHES = {
         "--attention 2 --ffn-tp 2 --microbatches 1",
     ],
 }
+WHERE_GPUS = (32, "h100"), (72, "gb200")
+WHERE_LOADS = {
+    "3,584, 1,024": "",
+    "1,024 after 31,232 cached, 1,024": "--input-len 1024 --output-len 1024 --context 32768",
+    "Decode alone, context 4,096": "--input-len 0",
+}
 IN_FP8 = "--quantization fp8 --frame-dtype fp8"
 # The report's table 8: attention GPUs, sequences in all, the KV cache's type, and tokens/s a GPU.
 TABLE_8 = [(16, 6144, "fp8", 4039), (24, 6048, "auto", 3321)]
 
 
 def plan(model, flags):
-    return json.loads(subprocess.check_output([*AFMESH, "plan", model, "--json", *shlex.split(flags)]))
+    done = subprocess.run([*AFMESH, "plan", model, "--json", *shlex.split(flags)], stdout=subprocess.PIPE)
+    assert done.returncode in (0, 1), flags
+    return json.loads(done.stdout)
 
 
 def table_8_flags(attention, batch, cache):
     return (
-        f"--gpu h800 --context 4096 {IN_FP8} --kv-cache-dtype {cache} --attention {attention} --ffn-ep 16 "
-        f"--microbatches 3 --max-num-seqs {batch // attention}"
+        f"--gpu h800 --context 4096 --input-len 0 {IN_FP8} --kv-cache-dtype {cache} --attention {attention} "
+        f"--ffn-ep 16 --microbatches 3 --max-num-seqs {batch // attention}"
     )
+
+
+def served(model, flags, arguments):
+    dummy = ("--load-format", "dummy", "--tokenizer", arguments.tokenizer) if arguments.device == "cuda" else ()
+    return serve(model, *dummy, *flags.split(), device=arguments.device)
+
+
+def kept(arguments, name, key, measure):
+    record = arguments.keep / f"{name}.json"
+    measured = json.loads(record.read_text()) if record.exists() else {}
+    if key not in measured:
+        measured[key] = measure()
+        record.write_text(json.dumps(measured, indent=2))
+    return measured[key]
 
 
 def time_mesh(model, flags, arguments):
     """The step's time and the mean context, for each load."""
     context, output, loads = LOADS[arguments.device]
     workers = int(flags.split()[1])
-    dummy = ("--load-format", "dummy", "--tokenizer", arguments.tokenizer) if arguments.device == "cuda" else ()
-    with serve(model, *dummy, *flags.split(), "--max-num-seqs", max(loads), device=arguments.device) as client:
+    with served(model, f"{flags} --max-num-seqs {max(loads)}", arguments) as client:
         bench(client, max_concurrency=workers * max(loads), input_len=context // 2, output_len=4)
         load = {"input_len": context - output // 2, "output_len": output}
         return [bench(client, max_concurrency=workers * each, **load)["steady_decode"] for each in loads]
@@ -119,15 +153,12 @@ def constants(arguments):
 
 def meshes(arguments):
     (model, calibrated), (_, _, loads) = calibrate(arguments), LOADS[arguments.device]
-    record = arguments.keep / "meshes.json"
-    measured = json.loads(record.read_text()) if record.exists() else {}
     print("| Mesh | Sequences a worker | Measured, ms | Predicted, ms | Error |\n|---|---|---|---|---|")
     for flags in MESHES[arguments.device]:
-        if flags not in measured:
-            measured[flags] = time_mesh(model, flags, arguments)
-            record.write_text(json.dumps(measured, indent=2))
-        for sequences, got in zip(loads, measured[flags], strict=True):
-            found = plan(model, f"{calibrated} {flags} --max-num-seqs {sequences} --context {got['mean_context']:.0f}")
+        measured = kept(arguments, "meshes", flags, partial(time_mesh, model, flags, arguments))
+        for sequences, got in zip(loads, measured, strict=True):
+            load = f"--max-num-seqs {sequences} --context {got['mean_context']:.0f} --input-len 0"
+            found = plan(model, f"{calibrated} {flags} {load}")
             step = (found["split"] or found["colocated"])[0]["step_ms"]
             row(
                 f"`{flags}`",
@@ -136,6 +167,64 @@ def meshes(arguments):
                 f"{step:.2f}",
                 f"{step / got['step_ms'] - 1:+.1%}",
             )
+
+
+def time_traffic(model, flags, arguments):
+    """The mean times between tokens and to the first, of the requests that met a full server."""
+
+    def timed(prompt, output, rate):
+        count = max(round(20 * rate), 14)
+        load = {"input_len": prompt, "output_len": output, "request_rate": rate, "num_prompts": count}
+        streams = asyncio.run(run_load(BenchConfig(client.url, max_concurrency=count, **load)))
+        assert not any(stream.error for stream in streams)
+        filled, last = streams[0].arrivals[-1][0], streams[-1].started
+        inside = [own for own in streams if filled <= own.started and own.arrivals[-1][0] <= last + 1 / rate]
+        return {
+            "step_ms": 1000 * fmean((own.arrivals[-1][0] - own.arrivals[0][0]) / (output - 1) for own in inside),
+            "ttft_ms": 1000 * fmean(own.arrivals[0][0] - own.started for own in inside),
+        }
+
+    with served(model, flags, arguments) as client:
+        bench(client, max_concurrency=4, input_len=TRAFFIC[arguments.device][0][0], output_len=4)
+        return [timed(*load) for load in TRAFFIC[arguments.device]]
+
+
+def traffic(arguments):
+    (model, calibrated), device = calibrate(arguments), arguments.device
+    print("| Mesh | In, out, a second | ms a token | Predicted | First token, ms | Predicted |")
+    print("|---|---|---|---|---|---|")
+    for name, flags in zip(("`--colocated`", "Split"), MESHES[device], strict=False):
+        tokens = EngineConfig().step_tokens(device == "cuda")
+        flags += f" --max-num-seqs {4 * max(LOADS[device][2])} --max-num-batched-tokens {tokens}"
+        measured = kept(arguments, "traffic", flags, partial(time_traffic, model, flags, arguments))
+        for (prompt, output, rate), got in zip(TRAFFIC[device], measured, strict=True):
+            load = f"--input-len {prompt} --output-len {output} --request-rate {rate}"
+            found = plan(model, f"{calibrated} {flags} {load}")["demand"]
+            assert found["met"], found["text"]
+            cells = ((f"{own:,.1f}", f"{found[key]:,.1f} ({found[key] / own - 1:+.0%})") for key, own in got.items())
+            row(name, f"{prompt:,}, {output}, {rate}", *chain(*cells))
+
+
+def where(_):
+    """Tokens/s a GPU of the best split and the best unsplit layout, at 50 ms a token and in FP8."""
+    print("| Model and GPUs | Tokens in, out | Split | Unsplit | Ratio | `tuned` | Over `--colocated` |")
+    print("|---|---|---|---|---|---|---|")
+    models = {
+        "Qwen3-30B-A3B": shape_folder(48),
+        "Step-3": shape_folder(61, STEP3),
+        "DeepSeek-V3": shape_folder(61, DEEPSEEK_V3),
+    }
+    for (name, model), cluster, (label, load) in product(models.items(), WHERE_GPUS, WHERE_LOADS.items()):
+        flags = f"{IN_FP8} --kv-cache-dtype fp8 {load} --gpus {cluster[0]} --gpu {cluster[1]}"
+        best = []
+        for software in ("current", "tuned"):
+            found = plan(model, f"{flags} --software {software}")
+            kinds = found["split"], found["colocated"], [own for own in found["colocated"] if own["parallel"] == "none"]
+            best.append([max((own["tokens_per_s_per_gpu"] for own in rows), default=0) for rows in kinds])
+        (split, unsplit, copies), tuned = best
+        ratios = (f"{one / other:.2f}" if one and other else "" for one, other, *_ in (best[0], tuned, (split, copies)))
+        rates = (f"{rate:,.0f}" if rate else "None" for rate in (split, unsplit))
+        row(f"{name}, {cluster[0]} x `{cluster[1]}`", label, *rates, *ratios)
 
 
 def report(_):
@@ -161,7 +250,7 @@ def scale(_):
     print("| Software | Sequences a worker | Start | ms a token | Frames a batch | FFN busy | Host busy |")
     print("|---|---|---|---|---|---|---|")
     for software in ("tuned", "current"):
-        config = PlanConfig(quantization="fp8", kv_cache_dtype="fp8", frame_dtype="fp8", software=software)
+        config = PlanConfig(quantization="fp8", kv_cache_dtype="fp8", frame_dtype="fp8", software=software, input_len=0)
         predictor, _ = build_predictors(model, config)
         for sequences, apart in ((192, 0), (192, 3), (24, 0)):
             steady = simulate(predictor.work, predictor.cluster, shape, sequences, apart=apart)
@@ -171,7 +260,7 @@ def scale(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (constants, meshes, report, scale)}
+    parts = {part.__name__: part for part in (constants, meshes, traffic, report, scale, where)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", choices=list(MESHES), default="cuda")

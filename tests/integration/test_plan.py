@@ -1,7 +1,5 @@
 """`afmesh plan`, from data sheets."""
 
-import base64
-import json
 import os
 import shlex
 import subprocess
@@ -10,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
 from afmesh.cli.main import app
 from afmesh.planner.config import PlanConfig
@@ -28,6 +25,7 @@ from afmesh.spec.footprint import attention_footprint, colocated_footprint, ffn_
 from afmesh.spec.shards import Layout
 from benchmarks.plan import DEEPSEEK_V3, TABLE_8, table_8_flags
 from benchmarks.shapes import QWEN3_30B_A3B, STEP3
+from support.plans import SHORT, plan, run, started, write_config
 
 DENSE = {
     "architectures": ["LlamaForCausalLM"],
@@ -39,38 +37,13 @@ DENSE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
-SHORT = QWEN3_30B_A3B | {"num_hidden_layers": 8}  # quick to simulate
 RUN_AFMESH = "from afmesh.cli.main import main; main()"
 OWN_GPU = "[gpus.l40s]\nmemory_gib = 44\nmemory_gb_per_s = 864\ntflops = 362\n"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    def write(config, name="model"):
-        (tmp_path / name).mkdir(exist_ok=True)
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
-        return str(tmp_path / name)
-
-    return write
-
-
-def run(model, flags=""):
-    return CliRunner().invoke(app, ["plan", model, *shlex.split(flags)], env={"TYPER_USE_RICH": "0"})
-
-
-def plan(model, flags="", code=0):
-    result = run(model, f"{flags} --json")
-    assert result.exit_code == code, result.output
-    return json.loads(result.stdout)
-
-
-def started(lines):
-    """The commands that a shell would run for these lines, as the real command line reads them."""
-    record = 'afmesh() { printf "%s\\0" "$@" "" | base64 -w0 | xargs echo; }'
-    output = subprocess.check_output(["bash", "-c", "\n".join([record, *lines, "wait"])], env={"HEAD": "127.0.0.1"})
-    for line in output.split():
-        name, *arguments = base64.b64decode(line).decode().split("\0")[:-2]
-        yield name, typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    return lambda config, name="model": write_config(tmp_path / name, config)
 
 
 @pytest.mark.parametrize(
@@ -89,10 +62,11 @@ def test_the_work_of_a_token_is_that_of_step3s_report_even_where_nothing_fits(fo
 def test_tuned_software_gives_the_reports_throughput_and_the_plan_says_what_afmesh_would(
     folder, attention, batch, cache, reported
 ):
-    found = plan(folder(STEP3), table_8_flags(attention, batch, cache))
+    found = plan(folder(STEP3), f"{table_8_flags(attention, batch, cache)} --software tuned")
     (row,) = found["split"]
     assert row["tokens_per_s_per_gpu"] == pytest.approx(reported, rel=0.2)
-    assert f"would give {row['current']['tokens_per_s_per_gpu']:,.0f} tokens/s" in found["notes"][0]
+    assert row["current"]["tokens_per_s_per_gpu"] < 0.95 * row["tokens_per_s_per_gpu"]
+    assert "does not have yet" in found["notes"][0]
 
 
 def test_a_plan_needs_no_flags_no_torch_and_nothing_but_the_config(folder, tmp_path):
@@ -106,7 +80,7 @@ def test_a_plan_needs_no_flags_no_torch_and_nothing_but_the_config(folder, tmp_p
 
 
 def test_every_layout_keeps_to_the_limits_and_the_best_comes_first(folder):
-    found = plan(folder(QWEN3_30B_A3B), "--gpus 4 --context 8192 --tpot-ms 25")
+    found = plan(folder(QWEN3_30B_A3B), "--gpus 4 --context 8192 --tpot-ms 25 --input-len 0")
     rates = [row["tokens_per_s_per_gpu"] for row in found["split"]]
     assert len(rates) > 1
     assert rates == sorted(rates, reverse=True)
@@ -124,7 +98,7 @@ def test_every_layout_keeps_to_the_limits_and_the_best_comes_first(folder):
 
 def test_the_limit_is_what_holds_a_layout_back(folder, monkeypatch):
     def best(flags):
-        return plan(folder(SHORT), f"--attention 8 --ffn-ep 1 --microbatches 3 --software current {flags}")["split"][0]
+        return plan(folder(SHORT), f"--attention 8 --ffn-ep 1 --microbatches 3 --input-len 0 {flags}")["split"][0]
 
     wide, narrow = (best(f"--context 32768 --tpot-ms 500 --kv-cache-dtype {dtype}") for dtype in ("auto", "fp8"))
     assert wide["limit"] == narrow["limit"] == "kv_memory"
@@ -150,7 +124,7 @@ def test_each_gpu_is_as_fast_as_its_memory_where_one_sequence_runs(folder):
         gpu: plan(folder(DENSE), f"--gpu {gpu.upper()} --colocated --max-num-seqs 1")["colocated"][0]["step_ms"]
         for gpu in BUILT_IN
     }
-    assert set(steps) == {"h100", "h200", "h800", "h20", "a100", "a800", "b200"}
+    assert set(steps) == {"h100", "h200", "h800", "h20", "a100", "a800", "b200", "gb200"}
     assert steps["b200"] < steps["h200"] < steps["h20"] < steps["h100"] == steps["h800"] < steps["a100"]
 
 
@@ -217,6 +191,10 @@ def test_a_wrong_hardware_file_is_refused_with_the_cause(folder, tmp_path, text,
         ("--plot plan.txt", 2, ".png"),
         ("--hardware absent.toml", 2, "cannot read"),
         (f"--calibration {os.devnull}", 2, "pass --calibrate"),
+        ("--input-len 5000 --context 4096", 2, "raise --context"),
+        ("--input-len 0 --ttft-ms 100", 2, "no first token"),
+        ("--request-rate nan", 2, "--request-rate"),
+        ("--gpus 2 --ttft-ms 10", 1, "the first token takes"),
         ("--gpus 2 --tpot-ms 1", 1, "even with one sequence"),
         ("--gpus 2 --context 10000000", 1, "a lower --context"),
         ("--colocated --max-num-seqs 600", 1, "up to 512"),
@@ -252,7 +230,7 @@ def test_memory_is_what_the_workers_that_the_commands_start_would_declare(folder
     else:
         attention, replicas = given["attention"], given["ffn_replicas"]
         workers = [attention_footprint(spec, row, tokens, given["max_num_seqs"], len(shards))] * attention
-        workers += [ffn_footprint(spec, row, shard, attention, replicas) for shard in shards] * replicas
+        workers += [ffn_footprint(spec, row, shard, attention, replicas, tokens) for shard in shards] * replicas
     [memory] = predictor.memory_of(shape)
     assert memory.declared(sequences) == sum(worker.total for worker in workers)
 
@@ -286,7 +264,8 @@ class TestThePolicyAtScale:
     @pytest.fixture
     def steady(self, folder):
         model = folder(DEEPSEEK_V3 | {"num_hidden_layers": 8, "first_k_dense_replace": 1})
-        predictor, _ = build_predictors(model, PlanConfig(quantization="fp8", kv_cache_dtype="fp8", context=1024))
+        config = PlanConfig(quantization="fp8", kv_cache_dtype="fp8", context=1024, input_len=0, software="tuned")
+        predictor, _ = build_predictors(model, config)
         return lambda sequences, **more: simulate(
             predictor.work, predictor.cluster, Split(80, 64, 16), sequences, **more
         )

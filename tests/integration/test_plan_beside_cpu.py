@@ -62,7 +62,7 @@ def plan(run):
 @pytest.fixture
 def row(plan):
     def fixed(share, sequences=1, flags="", config=QWEN3_30B_A3B):
-        flags = f"--ffn-gpu-share {share} --max-num-seqs {sequences} --context 32 {flags}"
+        flags = f"--ffn-gpu-share {share} --max-num-seqs {sequences} --context 32 --input-len 0 {flags}"
         (found,) = plan(flags, config, gib=2000)["split"]
         return found | found["beside_cpu"]
 
@@ -139,7 +139,7 @@ def test_a_layout_that_misses_the_latency_is_no_row_but_is_described(plan):
 
 @pytest.mark.parametrize(("streams", "measured"), [(1, 6.5), (16, 51.4)])
 def test_steps_are_those_to_which_the_cpus_constants_were_fitted(row, streams, measured):
-    found = row(0, streams, "--gpu h200 --software current", QWEN3_30B_A3B | {"num_hidden_layers": 8})
+    found = row(0, streams, "--gpu h200", QWEN3_30B_A3B | {"num_hidden_layers": 8})
     assert found["step_ms"] == pytest.approx(measured, rel=0.03)
 
 

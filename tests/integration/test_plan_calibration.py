@@ -42,11 +42,14 @@ def test_a_calibration_is_kept_and_its_winner_serves(model, tmp_path, device):
     assert timings["transport"].startswith("UCX")
     assert (timings["host"]["shortcut"] is not None) == (device == "cuda")
     assert timings["host"]["ucx"]["round_trip"] + timings["host"]["ucx"]["launch"] > 0
-    assert not any("earlier afmesh" in note for note in found["notes"])
+    assert not any("calibration" in note for note in found["notes"])
+    assert timings["kernels"]["prefill"]["seconds"][-1] > 0 < timings["kernels"]["chunk"]["seconds"][-1]
 
     # The predictions are the file's: with a head that takes a second longer, so does a step.
     def step():
-        found = json.loads(plan(model, *flags, "--colocated", "--gpus", 1, "--max-num-seqs", 4).stdout)
+        found = json.loads(
+            plan(model, *flags, "--colocated", "--gpus", 1, "--max-num-seqs", 4, "--input-len", 0).stdout
+        )
         return found["colocated"][0]["step_ms"], found["commands"]
 
     before, commands = step()
@@ -66,7 +69,9 @@ def test_a_calibration_is_kept_and_its_winner_serves(model, tmp_path, device):
 def test_a_calibration_of_version_1_opens_whole_and_gives_a_plan(tmp_path):
     stored = json.loads(VERSION_1.read_text())
     stored["host"]["policy"] += stored["host"].pop("poll")
-    assert Calibration.load(VERSION_1).model_dump(mode="json") == stored
+    assert Calibration.load(VERSION_1).model_dump(mode="json") == stored | {
+        "kernels": stored["kernels"] | {"prefill": None, "chunk": None}
+    }
 
     (tmp_path / "config.json").write_text(json.dumps(ITS_MODEL))
     found = json.loads(plan(str(tmp_path), "--calibration", VERSION_1, "--gpus", 1, "--context", 48).stdout)

@@ -39,9 +39,11 @@ def colocated_footprint(spec: ModelSpec, dtype: str, tokens: int, sequences: int
     return Footprint(weights, working_bytes(spec, dtype, tokens, sequences, colocated=True))
 
 
-def ffn_footprint(spec: ModelSpec, row: RowFormat, shard: Shard, attention: int, replicas: int) -> Footprint:
-    """The shard's replicas divide the links of `attention` workers, which are assumed to have the default budget."""
-    links = attention * _link_bytes(row, _DEFAULT_STEP_TOKENS) // replicas
+def ffn_footprint(
+    spec: ModelSpec, row: RowFormat, shard: Shard, attention: int, replicas: int, tokens: int = _DEFAULT_STEP_TOKENS
+) -> Footprint:
+    """The shard's replicas divide the links of `attention` workers, whose budget of `tokens` only a plan knows."""
+    links = attention * _link_bytes(row, tokens) // replicas
     return Footprint(shard_bytes(spec, shard, row.dtype), 2 * MAX_ROWS * row.top_k * row.reply_bytes + links)
 
 

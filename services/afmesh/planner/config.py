@@ -10,6 +10,8 @@ from afmesh.runtime.errors import StartupError
 
 MAX_GPUS = 4096
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_LENGTH = 1 << 24
+_CONTEXT, _OUTPUT = 4096, 1024
 
 
 class PlanError(StartupError):
@@ -20,9 +22,13 @@ class PlanError(StartupError):
 class PlanConfig:
     """The hardware, the load, and whatever of the layout is not to be searched."""
 
-    gpu: str | None = flag(None, "h100 (the default), h200, h800, h20, a100, a800, b200, or one from --hardware.")
+    gpu: str | None = flag(
+        None, "h100 (the default), h200, h800, h20, a100, a800, b200, gb200, or one from --hardware."
+    )
     ffn_gpu: str | None = flag(None, "Another kind of GPU for the FFN workers.")
-    gpus: int | None = flag(None, "GPUs in all. Default: enough hosts for the model.", min=1, max=MAX_GPUS)
+    gpus: int | None = flag(
+        None, "GPUs in all. Default: enough for --request-rate, or else for the model.", min=1, max=MAX_GPUS
+    )
     network_gbps: float | None = flag(None, "Gb/s between hosts, for each GPU. Default: 400.", min=0.001, max=1e6)
     hardware: Path | None = flag(None, "A TOML file that adds GPUs, or changes their figures and prices.")
     # Measured on 14 Xeon cores. The second is assumed: 14 times what the experts' kernel reaches on one EPYC core.
@@ -31,14 +37,22 @@ class PlanConfig:
     )
     cpu_tflops: float = flag(1.15, "TFLOPS that those cores sustain together, in float32.", min=0.001, max=1e6)
     software: Literal["tuned", "current"] = flag(
-        "tuned", "With data sheets: what the design allows, or afmesh's kernels and loop as they were last measured."
+        "current", "With data sheets: afmesh's kernels and loop as they were last measured, or what the design allows."
     )
     calibrate: bool = flag(False, "Time this machine's kernels and hop, and plan with those.")
     calibration: Path | None = flag(None, "With --calibrate, save the timings here. Without, plan with those saved.")
     device: Device = flag("auto", "What --calibrate times. auto takes a GPU if there is one.")
 
-    context: int = flag(4096, "Mean tokens in a running sequence.", min=1, max=1 << 24)
-    tpot_ms: float = flag(50.0, "Most milliseconds for each output token.", min=0.001, max=1e7)
+    input_len: int | None = flag(
+        None, "Tokens of a prompt that are computed. 0 plans for decode alone. Default: 3584.", min=0, max=_MAX_LENGTH
+    )
+    output_len: int | None = flag(None, "Tokens of a reply. Default: 1024.", min=1, max=_MAX_LENGTH)
+    context: int | None = flag(
+        None, "Mean tokens in a running sequence. It scales the lengths that are left out.", min=1, max=_MAX_LENGTH
+    )
+    tpot_ms: float = flag(50.0, "Most milliseconds for each output token, on average.", min=0.001, max=1e7)
+    ttft_ms: float | None = flag(None, "Most milliseconds until the first token, on average.", min=0.001, max=1e9)
+    request_rate: float | None = flag(None, "Requests a second to find GPUs for.", min=1e-6, max=1e7)
     plot: Path | None = flag(None, "Draw throughput against latency into this .png, .svg or .pdf file.")
 
     dtype: DType = flag("auto", "As for afmesh serve.")
@@ -63,6 +77,7 @@ class PlanConfig:
     max_num_seqs: int | None = flag(
         None, "Fix each attention worker's sequences, even if they miss --tpot-ms.", min=1, max=4096
     )
+    max_num_batched_tokens: int | None = flag(None, "Fix the tokens in its steps, prompts included.", min=1, max=65536)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -78,11 +93,34 @@ class PlanConfig:
                 "a plan with experts on the CPU has one GPU, one attention worker and one microbatch, so "
                 f"--ffn-gpu-share below 1 cannot be combined with --{name} above 1"
             )
+        prompt, output, context = self.lengths
+        if context < prompt + output // 2:
+            raise PlanError(
+                f"with {prompt:,} tokens in and {output:,} out, the mean context is at least {prompt + output // 2:,}: "
+                "raise --context, or leave it out"
+            )
+        if (self.max_num_batched_tokens or math.inf) < (self.max_num_seqs or self.microbatches or 1):
+            raise PlanError("--max-num-batched-tokens needs a token for each sequence and microbatch")
+        if self.ttft_ms and not prompt:
+            raise PlanError("a plan for decode alone has no first token: give --input-len, or leave --ttft-ms out")
         if self.plot and self.plot.suffix.lower() not in PLOT_SUFFIXES:
             raise PlanError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}")
         for name, path in (("plot", self.plot), ("calibration", self.calibration if self.calibrate else None)):
             if path and not path.parent.is_dir():  # before the work, not after it
                 raise PlanError(f"--{name} lies in {str(path.parent)!r}, which is not a folder")
+
+    @property
+    def lengths(self) -> tuple[int, int, int]:
+        """Of the prompt, the output and the mean context. What the first two leave of that is a cached prefix."""
+        prompt, context = self.input_len, self.context
+        output = self.output_len or (max(context * _OUTPUT // _CONTEXT, 1) if context else _OUTPUT)
+        if context and prompt is not None and not self.output_len:
+            output = max(min(output, 2 * (context - prompt)), 1)
+        if prompt is None:
+            prompt = max(context - output // 2, 1) if context else _CONTEXT - _OUTPUT // 2
+        if not context:
+            context = prompt + output // 2 if prompt else max(_CONTEXT, output // 2)
+        return prompt, output, context
 
     @property
     def utilization(self) -> float:

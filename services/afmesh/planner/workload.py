@@ -1,4 +1,4 @@
-"""What decoding asks of the hardware: a model, its number formats, and the length of its sequences."""
+"""What serving asks of the hardware: a model, its number formats, and the lengths of its requests."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,9 @@ class Workload:
     dtype: str
     kv_dtype: str
     fp8_frames: bool = False
+    prompt: int = 0  # the tokens that a request's prefill computes
+    output: int = 1
+    step_tokens: int | None = None  # of an attention worker, if that is fixed
 
     @classmethod
     def of(cls, spec: ModelSpec, config: PlanConfig, on_gpu: bool) -> "Workload":
@@ -31,7 +34,13 @@ class Workload:
         dtype = spec.dtype_on(on_gpu) if config.dtype == "auto" else config.dtype
         kv_dtype = dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         spec = converted(spec, config.quantization)
-        return cls(spec, config.context, dtype, kv_dtype, config.frame_dtype == "fp8")
+        prompt, output, context = config.lengths
+        fp8_frames = config.frame_dtype == "fp8"
+        return cls(spec, context, dtype, kv_dtype, fp8_frames, prompt, output, config.max_num_batched_tokens)
+
+    @property
+    def cached_prefix(self) -> int:
+        return self.context - self.prompt - self.output // 2
 
     @cached_property
     def row(self) -> RowFormat:

@@ -11,7 +11,7 @@ from afmesh.runtime.errors import StartupError
 
 
 def main(name: str, config: PlanConfig, as_json: bool) -> int:
-    """Returns 0 if something fits, 1 if nothing does, and 2 if the question cannot be answered."""
+    """Returns 0 if something fits, 1 if nothing does or bears the rate, and 2 if the question cannot be answered."""
     try:
         plan = make_plan(name, config)
         report = plan.report(name)
@@ -28,4 +28,4 @@ def main(name: str, config: PlanConfig, as_json: bool) -> int:
     except StartupError as error:
         print(plain(f"error: {error}"), file=sys.stderr)
         return 2
-    return int(not plan.ranked)
+    return int(not plan.ranked or bool(report["demand"] and not report["demand"]["met"]))

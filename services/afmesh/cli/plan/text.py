@@ -5,8 +5,7 @@ from typing import Any
 from afmesh.cli.terminal import open_console, plain, table_of
 from afmesh.planner.prediction.predictor import Predictor
 
-_HEADINGS = ("layout", "micro-\nbatches", "seqs a\nworker", "ms a\ntoken", "tokens/s\na GPU", "$/M\ntokens", "limit")
-_WIDE_COLUMNS = 110  # columns
+_WIDE_COLUMNS = 118
 _LIMITS = {
     "attention": "attention",
     "ffn": "FFN",
@@ -27,19 +26,24 @@ def _rate(row: dict[str, Any]) -> str:
     return f"{row['tokens_per_s_per_gpu']:,.{0 if row['tokens_per_s_per_gpu'] >= 100 else 1}f}"
 
 
-def _cells(row: dict[str, Any], wide: bool) -> tuple[object, ...]:
+def _cells(row: dict[str, Any], wide: bool, tuned: bool) -> dict[str, object]:
+    """By their headings."""
     cost, current = row["dollars_per_million_tokens"], row["current"]
     limit = row["beside_cpu"]["ffn_limit"] if row["limit"] == "ffn" and row.get("beside_cpu") else row["limit"]
-    return (
-        row["layout"] if wide else row["layout"].replace(" attention + ", "A+").replace(" FFN", "F"),
-        row["microbatches"],
-        row["max_num_seqs"],
-        f"{row['step_ms']:,.1f}",
-        _rate(row),
-        "-" if cost is None else f"{cost:,.3f}",
-        _LIMITS[limit],
-        *([f"{_rate(current)}{' at ' if wide else '/'}{current['step_ms']:,.{wide:d}f} ms"] if current else []),
-    )
+    cells = {
+        "layout": row["layout"] if wide else row["layout"].replace(" attention + ", "A+").replace(" FFN", "F"),
+        "micro-\nbatches": row["microbatches"],
+        "seqs a\nworker": row["max_num_seqs"],
+        "ms a\ntoken": f"{row['step_ms']:,.1f}",
+        "first\ntoken": row["ttft_ms"] and f"{row['ttft_ms']:,.0f}",
+        "tokens/s\na GPU": _rate(row),
+        "$/M\ntokens": "-" if cost is None else f"{cost:,.3f}",
+        "prefill\nA / FFN": "{attention:.0%} / {ffn:.0%}".format(**row["prefill"]) if row["ttft_ms"] and wide else None,
+        "limit": _LIMITS[limit],
+    }
+    if tuned:
+        cells["afmesh\ntoday"] = f"{_rate(current)}{' at ' if wide else '/'}{current['step_ms']:,.{wide:d}f} ms"
+    return {heading: cell for heading, cell in cells.items() if cell is not None}
 
 
 def _question(predictor: Predictor) -> list[str]:
@@ -49,23 +53,29 @@ def _question(predictor: Predictor) -> list[str]:
     if cluster.calibrated:
         other = f", and for the FFN from {basis}" if cluster.mixed else ""
         basis = f"a calibration whose hop was by {cluster.calibrated}{other}"
+    config, cached = predictor.config, f" after {work.cached_prefix:,} cached" * bool(work.cached_prefix)
+    requests = f"{work.prompt:,} tokens in{cached} and {work.output:,} out" if work.prompt else "Decode alone"
+    weights = work.spec.quantization.name or work.dtype
+    first = f", and {config.ttft_ms:g} for the first" if config.ttft_ms else ""
     return [
-        f"{predictor.gpus} x {kinds}, context {work.context:,}, at most {predictor.config.tpot_ms:g} ms a token; "
-        f"weights in {work.spec.quantization.name or work.dtype}, KV cache in {work.kv_dtype}",
-        f"Predictions for decode alone, from {basis}.",
+        f"{predictor.gpus} x {kinds}; weights in {weights}, KV cache in {work.kv_dtype}",
+        f"{requests}, mean context {work.context:,}; at most {config.tpot_ms:g} ms a token{first}",
+        f"Predictions from {basis}.",
     ]
 
 
 def show(report: dict[str, Any], predictor: Predictor) -> None:
-    console, verdict = open_console(), report["verdict"]
+    console, verdict, demand = open_console(), report["verdict"], report["demand"]
     console.print(plain(report["model"], "bold"), *map(plain, _question(predictor)), sep="\n", end="\n\n")
-    if rows := [*report["split"], *report["colocated"]]:
-        headings = (*_HEADINGS, "afmesh\ntoday") if rows[0]["current"] else _HEADINGS
-        table = table_of(headings, (_cells(row, console.width >= _WIDE_COLUMNS) for row in rows), "right")
+    wide, tuned = console.width >= _WIDE_COLUMNS, report["software"] == "tuned"
+    if rows := [_cells(row, wide, tuned) for row in (*report["split"], *report["colocated"])]:
+        table = table_of(tuple(rows[0]), (tuple(row.values()) for row in rows), "right")
         for index, column in enumerate(table.columns):
             column.no_wrap = index > 0
         console.print(table, "")
     console.print(plain(verdict["text"], f"bold {_COLOURS[verdict['kind']]}"), soft_wrap=True)
+    if demand:
+        console.print(plain(demand["text"], f"bold {'green' if demand['met'] else 'red'}"), soft_wrap=True)
     for note in report["notes"]:
         console.print(plain(f"Note: {note}", "yellow"), soft_wrap=True)
     if report["commands"]:  # past the console, so that they are never wrapped and can be pasted

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from afmesh.planner.config import PlanConfig
-from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Split
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Shape, Split
+from afmesh.planner.deployment.traffic import step_tokens
 from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.hardware.cpu import cpu_value_bytes
 from afmesh.planner.workload import Workload
@@ -42,29 +43,32 @@ def _largest_shard(spec: ModelSpec, ep: int, tp: int, pp: int) -> Shard:
     return max(shards, key=lambda shard: shard_bytes(spec, shard, spec.checkpoint_dtype))
 
 
-def step_tokens(device: Device, sequences: int) -> int:
-    """`--max-num-batched-tokens`: the default, unless decoding that many sequences needs more."""
-    return max(_DEFAULTS.step_tokens(device.on_gpu), sequences)
-
-
-def pool_bytes(work: Workload, device: Device, sequences: int) -> int:
-    return work.cache.needed(sequences, step_tokens(device, sequences), work.context)
+def pool_bytes(work: Workload, device: Device, shape: Shape, sequences: int) -> int:
+    return work.cache.needed(sequences, step_tokens(work, device, shape, sequences), work.context)
 
 
 def split_memory(work: Workload, cluster: Cluster, shape: Split) -> list[DeviceMemory]:
     device, shards = cluster.attention, shape.ep * shape.tp * shape.pp
     spec, shard = work.as_held(device.has_fp8), _largest_shard(work.spec, shape.ep, shape.tp, shape.pp)
-    ffn = ffn_footprint(work.as_held(cluster.ffn.has_fp8), work.row, shard, shape.attention, shape.replicas).total
+
+    @functools.cache
+    def ffn_worker(tokens: int) -> int:
+        held = work.as_held(cluster.ffn.has_fp8)
+        return ffn_footprint(held, work.row, shard, shape.attention, shape.replicas, tokens).total
 
     def shared_by(attention_workers: int, ffn_workers: int) -> DeviceMemory:
         def declared(sequences: int) -> int:
-            attention = attention_footprint(spec, work.row, step_tokens(device, sequences), sequences, shards)
-            return attention_workers * attention.total + ffn_workers * ffn
+            tokens = step_tokens(work, device, shape, sequences)
+            own = attention_workers and attention_footprint(spec, work.row, tokens, sequences, shards).total
+            return attention_workers * own + ffn_workers * ffn_worker(tokens)
 
-        return DeviceMemory(device, declared, lambda count: attention_workers * pool_bytes(work, device, count))
+        def kv_bytes(sequences: int) -> int:
+            return attention_workers * pool_bytes(work, device, shape, sequences)
+
+        return DeviceMemory(device if attention_workers else cluster.ffn, declared, kv_bytes)
 
     if not shape.shares_gpus:
-        return [shared_by(1, 0), DeviceMemory(cluster.ffn, lambda _: ffn, lambda _: 0)]
+        return [shared_by(1, 0), shared_by(0, 1)]
     attention_on, ffn_on = (Counter(place.gpu for place in side) for side in shape.places(cluster))
     return [shared_by(attention_on[gpu], ffn_on[gpu]) for gpu in range(shape.gpus)]
 
@@ -78,10 +82,10 @@ def gpu_experts_that_fit(work: Workload, device: Device, config: PlanConfig) -> 
     spec, sequences = work.as_held(device.has_fp8), config.max_num_seqs or 1
     engine = EngineConfig(
         max_num_seqs=config.max_num_seqs or _DEFAULTS.max_num_seqs,
-        max_num_batched_tokens=step_tokens(device, sequences),
+        max_num_batched_tokens=step_tokens(work, device, BesideCpu(), sequences),
         kv_cache_dtype=config.kv_cache_dtype,
     )
-    engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, sequences))
+    engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, BesideCpu(), sequences))
     attention = max(attention_bytes(spec, work.row, own, None) for own in engines)
     return experts_that_fit(spec, work.row, int(device.memory_bytes * config.utilization) - attention, 1, moving=False)
 
@@ -92,10 +96,10 @@ def beside_cpu_memory(work: Workload, device: Device, shape: BesideCpu) -> list[
     ffn = count and ffn_footprint(spec, work.row, _shard_with(spec, count), 1, 1).total
 
     def declared(sequences: int) -> int:
-        tokens = step_tokens(device, sequences)
+        tokens = step_tokens(work, device, shape, sequences)
         return attention_footprint(spec, work.row, tokens, sequences, 1 + bool(count)).total + ffn
 
-    return [DeviceMemory(device, declared, lambda sequences: pool_bytes(work, device, sequences))]
+    return [DeviceMemory(device, declared, lambda sequences: pool_bytes(work, device, shape, sequences))]
 
 
 def host_memory_bytes(work: Workload, shape: BesideCpu) -> int:
@@ -112,10 +116,12 @@ def colocated_memory(work: Workload, device: Device, shape: Colocated) -> list[D
     spec, shard = work.as_held(device.has_fp8), _largest_shard(work.spec, shape.attention, shape.slices, 1)
 
     def declared(sequences: int) -> int:
-        return colocated_footprint(spec, work.dtype, step_tokens(device, sequences), sequences, shard).total
+        return colocated_footprint(
+            spec, work.dtype, step_tokens(work, device, shape, sequences), sequences, shard
+        ).total
 
     ways = work.cache_ways(shape.slices)
-    return [DeviceMemory(device, declared, lambda count: int(pool_bytes(work, device, count) / ways))]
+    return [DeviceMemory(device, declared, lambda count: int(pool_bytes(work, device, shape, count) / ways))]
 
 
 def model_bytes(work: Workload, device: Device) -> int:

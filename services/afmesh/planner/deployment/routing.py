@@ -53,8 +53,8 @@ def mean_load(spec: ModelSpec, ep: int, sparse: bool) -> Load:
 def draw_loads(spec: ModelSpec, ep: int, sparse: bool, tokens: int, rng: np.random.Generator) -> list[list[Load]]:
     """Some microbatches of that many tokens: each one's frame for each of the `ep` shards."""
     if sparse:
-        visits = _visits(spec, ep)
-        loads = np.stack([visits[rng.integers(_TOKENS, size=tokens)].sum(0) for _ in range(_MICROBATCHES)])
+        drawn = [np.bincount(rng.integers(_TOKENS, size=tokens), minlength=_TOKENS) for _ in range(_MICROBATCHES)]
+        loads = np.tensordot(np.array(drawn, float), _visits(spec, ep), 1).astype(int)
     else:  # a token's position picks its copy of the MLP
         loads = np.zeros((_MICROBATCHES, ep, 3), int)
         loads[..., 0] = rng.multinomial(tokens, [1 / ep] * ep, _MICROBATCHES)

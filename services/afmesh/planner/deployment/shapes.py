@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from afmesh.planner.hardware.cluster import Cluster
+from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.runtime.hardware import cpu_threads, divide_cores
 from afmesh.spec.shards import share
 
@@ -29,6 +29,7 @@ class Split:
     replicas: int = 1
     microbatches: int = 1
     meshes: int = 1  # that run side by side, and have nothing in common
+    least_tokens: int = 0  # of --max-num-batched-tokens
 
     @property
     def ffn_workers(self) -> int:
@@ -84,10 +85,12 @@ class BesideCpu(Split):
         return round(self.gpu_experts / max(experts, 1), 4)
 
 
-def group_sizes(gpus: int, per_host: int) -> list[int]:
+def group_sizes(gpus: int, device: Device) -> list[int]:
     """How many of the GPUs may serve together: whole hosts that divide them, or all. Of very many, some may idle."""
+    per_host = device.per_host
     if gpus > LARGEST_MESH:
-        return [per_host * hosts for hosts in (1, 2, 3, 4, 6, 8, 12, 16) if per_host * hosts <= LARGEST_MESH]
+        sizes = {device.per_domain, *(per_host * hosts for hosts in (1, 2, 3, 4, 6, 8, 12, 16))}
+        return sorted(size for size in sizes if size <= LARGEST_MESH)
     return [*(size for size in range(per_host, gpus, per_host) if not gpus % size), gpus]
 
 
@@ -105,6 +108,7 @@ class Colocated:
     parallel: Literal["none", "tensor", "expert"] = "none"
     microbatches: int = 1
     on_ffn_gpus: bool = False
+    least_tokens: int = 0  # of --max-num-batched-tokens
 
     @property
     def attention(self) -> int:
@@ -130,6 +134,9 @@ class SteadyState(NamedTuple):
     busy: dict[Resource, float]  # the share of the time in which the busiest of each kind is in use
     frames_per_batch: float = 1.0
     ffn_limit: FfnLimit | None = None  # of a GPU beside a CPU: what the slower shard waits for
+    prefill: tuple[float, float] = (0.0, 0.0)  # the parts of attention's and the FFN's `busy` that go to prompts
+    first_token: float | None = None  # seconds from a request's arrival
+    duty: float = 1.0  # a sequence's tokens for each `step` of the time that it holds its place
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,7 @@ class Prediction:
 
     @property
     def tokens_per_s(self) -> float:
-        return self.copies * self.shape.attention * self.sequences / self.steady.step
+        return self.copies * self.shape.attention * self.sequences * self.steady.duty / self.steady.step
 
     @property
     def tokens_per_s_per_gpu(self) -> float:

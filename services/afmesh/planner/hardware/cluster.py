@@ -1,6 +1,7 @@
 """The hardware to plan for, with the model's timings on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from afmesh.planner.config import PlanConfig, PlanError
 from afmesh.planner.hardware import roofline
@@ -11,6 +12,7 @@ from afmesh.planner.hardware.timings import Hop, HostTimes, KernelTimes
 from afmesh.planner.workload import Workload
 
 _DEFAULT_GPU = "h100"
+_POSITIONS = 16  # of a prompt, at which its attention is sampled
 _UNKNOWN_GPU = Gpu(memory_gib=1, memory_gb_per_s=1, tflops=1)  # a calibrated device takes its links' defaults
 
 
@@ -23,14 +25,30 @@ class Device:
     has_fp8: bool
     memory_bytes: int
     per_host: int
-    peer_seconds_per_byte: float  # to another GPU of its host
+    per_domain: int  # that NVLink joins: a host's, or a rack's
+    peer_seconds_per_byte: float  # to another GPU of its domain
     network_seconds_per_byte: float
     dollars_per_hour: float | None
     kernels: KernelTimes
+    prompt_token: float  # seconds of one layer's attention for a token of the workload's prompt, on average
 
     @property
     def on_gpu(self) -> bool:
         return not self.cores
+
+    def attend(self, tokens: float, cached: float, prompt: float = 0.0) -> float:
+        """One layer's attention, less its gaps, for tokens that decode and a chunk of a prompt beside them."""
+        kernels = self.kernels
+        own = (
+            kernels.layer(tokens) + kernels.chunk(prompt)
+            if prompt and kernels.chunk
+            else kernels.layer(tokens + prompt)
+        )
+        return own + kernels.cache(cached) + prompt * self.prompt_token
+
+    def in_one_domain(self, gpus: int, copies: int) -> bool:
+        """Whether groups of that many GPUs can each lie within a domain."""
+        return gpus * copies <= self.per_domain or not self.per_domain % gpus
 
 
 @dataclass(frozen=True)
@@ -39,12 +57,20 @@ class Cluster:
     ffn: Device  # the same object, unless the two sides have different GPUs and so different hosts
     host: HostTimes
     shortcut: bool
+    eager_layer: float  # as in `Software`. A CPU's kernel times include their launches
     calibrated: str = ""  # the transport that a calibration's hop took
     outdated: bool = False  # whether that hop was an earlier afmesh's
 
     @property
     def mixed(self) -> bool:
         return self.ffn is not self.attention
+
+    def for_meshes(self, gpus: int, meshes: int) -> "Cluster":
+        """Within a rack's domain, the links between hosts are NVLink too."""
+        if self.mixed or not (device := self.attention).in_one_domain(gpus, meshes):
+            return self
+        device = replace(device, network_seconds_per_byte=device.peer_seconds_per_byte)
+        return replace(self, attention=device, ffn=device)
 
     def path(self, remote: bool, same_gpu: bool) -> tuple[Hop, float]:
         """The hop between two workers, and its seconds for each byte."""
@@ -63,7 +89,7 @@ class Cluster:
         if calibration is None:
             attention = _by_data_sheet(name, known[name], work, config)
         elif calibration.subject == subject_of(work):
-            attention = _calibrated(calibration, known.get(name, _UNKNOWN_GPU), config)
+            attention = _calibrated(calibration, known.get(name, _UNKNOWN_GPU), work, config)
         else:
             raise PlanError(
                 f"the calibration is of {calibration.subject}, and this is {subject_of(work)}; pass --calibrate"
@@ -81,9 +107,10 @@ class Cluster:
                 raise PlanError(f"{option} fp8 needs FP8 tensor cores, which {lacking[0].name} lacks")
         host = calibration.host if calibration else SOFTWARE[config.software].host
         shortcut = config.transport == "auto" and host.shortcut is not None
+        eager = attention.on_gpu * SOFTWARE[config.software].eager_layer
         if calibration is None:
-            return cls(attention, ffn, host, shortcut)
-        return cls(attention, ffn, host, shortcut, calibration.transport, outdated=calibration.version == 1)
+            return cls(attention, ffn, host, shortcut, eager)
+        return cls(attention, ffn, host, shortcut, eager, calibration.transport, outdated=calibration.version == 1)
 
 
 def attention_gpu(config: PlanConfig, custom_gpus: dict[str, Gpu], calibration: Calibration | None = None) -> str:
@@ -103,22 +130,41 @@ def attention_gpu(config: PlanConfig, custom_gpus: dict[str, Gpu], calibration: 
     return others[0] if len(others) == 1 else _DEFAULT_GPU
 
 
-def _links(gpu: Gpu, config: PlanConfig) -> tuple[float, float]:
-    return 1e-9 / gpu.peer_gb_per_s, 8e-9 / (config.network_gbps or gpu.network_gbps)
+def _links(gpu: Gpu, config: PlanConfig) -> tuple[int, int, float, float]:
+    hosts = max((gpu.per_domain or 0) // gpu.per_host, 1)
+    return (
+        gpu.per_host,
+        hosts * gpu.per_host,
+        1e-9 / gpu.peer_gb_per_s,
+        8e-9 / (config.network_gbps or gpu.network_gbps),
+    )
+
+
+def _prompt_token(work: Workload, kernels: KernelTimes) -> float:
+    positions = [work.cached_prefix + (at + 0.5) * work.prompt / _POSITIONS for at in range(_POSITIONS)]
+    if kernels.prefill:
+        return fmean(map(kernels.prefill, positions))
+    # It was not timed, so it is taken to run at the rate of the projections.
+    spec, layer = work.spec, kernels.layer
+    flop = layer.seconds[-1] / layer.sizes[-1] / (2 * spec.projection_parameters)
+    return flop * fmean(spec.cache_flops(round(at)) for at in positions) / spec.layers
 
 
 def _by_data_sheet(name: str, gpu: Gpu, work: Workload, config: PlanConfig) -> Device:
     if work.dtype == "float32":
         raise PlanError("the figures of a GPU are for 16 bits and FP8, so --dtype float32 needs --calibrate")
+    kernels = roofline.kernel_times(work, gpu, SOFTWARE[config.software])
     return Device(
-        name, 0, bool(gpu.fp8_tflops), int(gpu.memory_gib * 2**30), gpu.per_host, *_links(gpu, config),
-        gpu.dollars_per_hour, roofline.kernel_times(work, gpu, SOFTWARE[config.software]),
+        name, 0, bool(gpu.fp8_tflops), int(gpu.memory_gib * 2**30), *_links(gpu, config), gpu.dollars_per_hour,
+        kernels, _prompt_token(work, kernels),
     )  # fmt: skip
 
 
-def _calibrated(calibration: Calibration, gpu: Gpu, config: PlanConfig) -> Device:
+def _calibrated(calibration: Calibration, gpu: Gpu, work: Workload, config: PlanConfig) -> Device:
     """One machine cannot show the links to others, nor a price: those stay the data sheet's."""
+    if not calibration.on_gpu:
+        gpu = gpu.model_copy(update={"per_host": 1, "per_domain": None})
     return Device(
-        calibration.device, calibration.cores, calibration.has_fp8, calibration.memory_bytes,
-        gpu.per_host if calibration.on_gpu else 1, *_links(gpu, config), gpu.dollars_per_hour, calibration.kernels,
+        calibration.device, calibration.cores, calibration.has_fp8, calibration.memory_bytes, *_links(gpu, config),
+        gpu.dollars_per_hour, calibration.kernels, _prompt_token(work, calibration.kernels),
     )  # fmt: skip

@@ -26,6 +26,7 @@ class Gpu(BaseModel):
     peer_gb_per_s: _Figure = 25.0  # to another GPU of its host; by default PCIe 4
     network_gbps: _Figure = 400.0
     per_host: Annotated[int, Field(ge=1, le=128)] = 8
+    per_domain: Annotated[int, Field(ge=1, le=4096)] | None = None  # GPUs of several hosts that are all peers
     dollars_per_hour: _Figure | None = None
 
 
@@ -43,6 +44,7 @@ BUILT_IN = {
     "a100": _sxm(79, 2039, 312, None, 300, 0.8),
     "a800": _sxm(79, 2039, 312, None, 200, 0.8),
     "b200": _sxm(178, 8000, 2250, 4500, 900, 3.75),
+    "gb200": _sxm(184, 8000, 2500, 5000, 900, 10.5).model_copy(update={"per_host": 4, "per_domain": 72}),
 }
 
 

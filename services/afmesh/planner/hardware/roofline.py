@@ -8,7 +8,7 @@ from afmesh.planner.hardware.software import Software
 from afmesh.planner.hardware.timings import Curve, KernelTimes
 from afmesh.planner.workload import Workload
 from afmesh.spec.formats import Format
-from afmesh.spec.mixers import Latent
+from afmesh.spec.mixers import GatedDelta, Latent, Mixer
 from afmesh.spec.model import DTYPE_BYTES, value_bytes
 
 # Measured with afmesh's kernels on an H100.
@@ -16,6 +16,7 @@ _BANDWIDTH_SHARE = 0.91
 _ACTIVATION_PASSES = 20  # over a token's hidden state, in a layer's small kernels
 _LAYER_GAPS = 30e-6
 _BATCH_GAPS = 8e-6
+_RECURRENT_SHARE = 0.047  # of the peak, in a prompt's gated delta rule. Measured on an H200
 
 _PACKED_COST = 1.15  # assumed, not measured: what widening 4-bit values adds to reading them and to arithmetic
 
@@ -39,9 +40,15 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
             read, row = read * _PACKED_COST, row * _PACKED_COST
         return curve(lambda rows: math.hypot(read, rows * row) + rows * row_bytes / bandwidth)
 
+    def rate(mixer: Mixer) -> float:
+        share = software.latent_attention if isinstance(mixer, Latent) else software.attention
+        return peaks[2] * (_RECURRENT_SHARE if isinstance(mixer, GatedDelta) else share)
+
+    def prefill(position: float) -> float:
+        return sum(count * own.flops(round(position)) / rate(own) for own, count in spec.mixer_kinds) / spec.layers
+
     hidden = spec.hidden_size
-    attention = software.latent_attention if isinstance(spec.attention, Latent) else software.attention
-    cached = math.hypot(work.cached_bytes / bandwidth, work.cached_flops / (peaks[2] * attention))
+    cached = math.hypot(work.cached_bytes / bandwidth, work.cached_flops / rate(spec.attention))
     return KernelTimes(
         layer=matmul(
             spec.projection_parameters,
@@ -55,4 +62,5 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
         dense=matmul(3 * hidden * spec.dense_width, formats.dense, software.linear),
         layer_gaps=_LAYER_GAPS,
         batch_gaps=_BATCH_GAPS,
+        prefill=curve(prefill),
     )

@@ -14,6 +14,7 @@ class Software:
     attention: float
     latent_attention: float
     host: HostTimes
+    eager_layer: float  # seconds of a GPU worker's engine thread for each layer of a step with a prompt
 
 
 # Of an H200's host, as `make benchmark ARGS="plan constants"` prints them. UCX ran over CUDA IPC there, where a loop
@@ -28,11 +29,12 @@ _CURRENT = Software(
     attention=0.41,
     latent_attention=0.21,
     host=_HOST,
+    eager_layer=0.6e-3,  # a prompt of 32 tokens took 31 ms on 48 layers, whose kernels need 20
 )
 
 # What the design allows, by assumption: FP8 kernels reach the shares of the peak that 16-bit ones do, and latent
 # attention that of grouped-query attention. No host spends time on a frame, so any hop costs what the shortcut's does,
-# plus the time of its bytes on the network.
+# plus the time of its bytes on the network. Every step is a graph.
 _NO_FRAME_COST = replace(_SHORTCUT, frame=0.0)
 _TUNED = replace(
     _CURRENT,
@@ -40,6 +42,7 @@ _TUNED = replace(
     experts=dict.fromkeys((1, 2), _CURRENT.experts[2]),
     latent_attention=_CURRENT.attention,
     host=replace(_HOST, ucx=_NO_FRAME_COST, shortcut=_NO_FRAME_COST),
+    eager_layer=0.0,
 )
 
 SOFTWARE = {"current": _CURRENT, "tuned": _TUNED}

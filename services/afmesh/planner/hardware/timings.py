@@ -42,6 +42,9 @@ class KernelTimes:
     dense: Curve  # a dense MLP, by its rows
     layer_gaps: float
     batch_gaps: float
+    # A calibration may be from before these were timed.
+    prefill: Curve | None = None  # attention for one token of a prompt, by its position
+    chunk: Curve | None = None  # what else a prompt's tokens add to `layer`. Without it, what as many more would
 
 
 def experts_touched(held: int, rows: float, pairs: float) -> float:

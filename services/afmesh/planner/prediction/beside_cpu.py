@@ -6,6 +6,7 @@ from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.batch_times import LayerSlice, batch_seconds
 from afmesh.planner.deployment.routing import Load
 from afmesh.planner.deployment.shapes import BesideCpu, FfnLimit, SteadyState
+from afmesh.planner.deployment.traffic import Mix
 from afmesh.planner.hardware.cluster import Cluster
 from afmesh.planner.hardware.cpu import BATCH_GAPS, PINNED_SECONDS_PER_BYTE, cpu_seconds, cpu_value_bytes
 from afmesh.planner.hardware.timings import experts_touched
@@ -13,12 +14,19 @@ from afmesh.planner.workload import Workload
 
 
 def beside_cpu_steady_state(
-    work: Workload, cluster: Cluster, config: PlanConfig, shape: BesideCpu, tokens: int
+    work: Workload, cluster: Cluster, config: PlanConfig, shape: BesideCpu, sequences: int
 ) -> SteadyState:
-    spec, kernels, on_gpu = work.spec, cluster.attention.kernels, shape.gpu_experts
-    attend = kernels.layer(tokens) + kernels.cache(tokens * work.context) + kernels.layer_gaps
+    mix = Mix.of(work, cluster.attention, shape, sequences)
+    return mix.steady_state(*(_step(work, cluster, config, shape, sequences, chunk) for chunk in (0.0, mix.chunk)))
+
+
+def _step(
+    work: Workload, cluster: Cluster, config: PlanConfig, shape: BesideCpu, sequences: int, chunk: float
+) -> SteadyState:
+    spec, device, on_gpu, tokens = work.spec, cluster.attention, shape.gpu_experts, sequences + chunk
+    decode, attend = (device.attend(sequences, sequences * work.context, prompt) for prompt in (0.0, chunk))
     near, far = cluster.path(remote=False, same_gpu=True)[0], cluster.host.ucx
-    step = attention = kernels.head(tokens) + spec.layers * attend
+    step = attention = device.kernels.head(sequences) + spec.layers * (attend + device.kernels.layer_gaps)
     cpu_busy = gpu_busy = network = cpu_reading = cpu_arithmetic = 0.0
     for sparse, layers in work.layer_kinds:
         gpu = _gpu_seconds(work, cluster, on_gpu, sparse, tokens) + near.launch if on_gpu else 0.0
@@ -35,28 +43,30 @@ def beside_cpu_steady_state(
         cpu_busy, gpu_busy, network = cpu_busy + layers * batch, gpu_busy + layers * gpu, network + layers * wire
         cpu_reading, cpu_arithmetic = cpu_reading + layers * reading, cpu_arithmetic + layers * arithmetic
 
-    step = max(step, planning := tokens * cluster.host.sequence)
+    planning = sequences * cluster.host.sequence + bool(chunk) * spec.layers * cluster.eager_layer
+    step, ffn = max(step, planning), max(cpu_busy, gpu_busy)
     of_cpu: FfnLimit = "cpu_bandwidth" if cpu_reading >= cpu_arithmetic else "cpu_arithmetic"
     return SteadyState(
         step,
         {
             "attention": attention / step,
-            "ffn": max(cpu_busy, gpu_busy) / step,
+            "ffn": ffn / step,
             "network": network / step,
             "host": planning / step,
         },
         ffn_limit=of_cpu if cpu_busy >= gpu_busy else "gpu",
+        prefill=(spec.layers * (attend - decode) / step, ffn * chunk / tokens / step),
     )
 
 
-def _gpu_seconds(work: Workload, cluster: Cluster, held: int, sparse: bool, tokens: int) -> float:
+def _gpu_seconds(work: Workload, cluster: Cluster, held: int, sparse: bool, tokens: float) -> float:
     """One layer's batch on the GPU's shard, which also has the dense MLPs and the shared experts."""
     spec, kernels = work.spec, cluster.attention.kernels
     load = Load(tokens, tokens * spec.top_k * held / spec.experts, tokens)
     return batch_seconds(kernels, LayerSlice(sparse * held, spec.shared_pieces, 1.0), load) + kernels.batch_gaps
 
 
-def _cpu_work(work: Workload, on_gpu: int, sparse: bool, tokens: int) -> tuple[float, float]:
+def _cpu_work(work: Workload, on_gpu: int, sparse: bool, tokens: float) -> tuple[float, float]:
     """The bytes that the CPU reads in one layer, and its products. Without a shard on the GPU, it has the whole FFN."""
     spec, formats = work.spec, work.as_held(has_fp8=False).usual_formats
     width, own = (spec.shared_width, formats.shared) if sparse else (spec.dense_width, formats.dense)

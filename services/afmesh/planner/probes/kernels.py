@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ from afmesh.worker.graphs import GraphPool
 
 _SEQUENCES = (1, 4, 16, 32, 64, 128, 256, 512)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+_CHUNKS = (32, 128, 512, 2048)
 _MAX_LAYERS = 12
 _CPU_BYTES = 512 << 20
 _SLOW_SECONDS = 0.25  # no larger size is timed once a pass takes this long
@@ -84,6 +86,16 @@ class _Bfloat16Values(DummyWeights):
         return values.bfloat16().to(values.dtype)
 
 
+class _Attention(NamedTuple):
+    """As in `KernelTimes`, but for `layer`, which still has its gaps."""
+
+    layer: dict[int, float]
+    cache: Curve
+    head: Curve
+    prefill: Curve
+    chunk: Curve
+
+
 class KernelProbe:
     def __init__(self, work: Workload, device: torch.device, kernels: Kernels) -> None:
         self._work = work
@@ -108,7 +120,7 @@ class KernelProbe:
         main, batch_gaps = mlps[sparse]
         # An FFN batch of one row shows how fast this device reads weights. Attention's time beyond that is gaps.
         seconds_per_weight = main(1) / (3 * spec.hidden_size * (spec.expert_width if sparse else spec.dense_width))
-        layer, cache, head = self._attention()
+        layer, cache, head, prefill, chunk = self._attention()
         layer_gaps = max(min(layer.values()) - seconds_per_weight * spec.projection_parameters, 0.0)
         return KernelTimes(
             layer=_curve((size, taken - layer_gaps) for size, taken in layer.items()),
@@ -118,6 +130,8 @@ class KernelProbe:
             dense=mlps[False][0] if False in mlps else nothing,
             layer_gaps=layer_gaps,
             batch_gaps=batch_gaps,
+            prefill=prefill,
+            chunk=chunk,
         )
 
     def _truncate(self, spec: ModelSpec, layer_bytes: int, sparse: bool) -> ModelSpec:
@@ -136,8 +150,7 @@ class KernelProbe:
                 break
         return found
 
-    def _attention(self) -> tuple[dict[int, float], Curve, Curve]:
-        """A layer with next to no context, what the context adds, and the output head."""
+    def _attention(self) -> _Attention:
         work, whole, device = self._work, self._spec, self._device
         vocab_size = min(whole.vocab_size, self._budget // (whole.hidden_size * DTYPE_BYTES[work.dtype]))
         layer_bytes = max(
@@ -150,14 +163,20 @@ class KernelProbe:
         pool_pages = max(self._budget // (costs.page + (not states) * costs.bounded), _SEQUENCES[-1])
         pages = min(pages_for(work.context), pool_pages // 4)  # of one sequence
         pool_pages = min(pool_pages, pages * _SEQUENCES[-1])
-        cache = KvCache.allocate(spec, Pools(pool_pages, states or pool_pages), pages * PAGE, work.kv_dtype, device)
+        room = min(max(pages * PAGE, 2 * _CHUNKS[-1]), pool_pages * PAGE)  # for a prompt
+        cache = KvCache.allocate(spec, Pools(pool_pages, states or pool_pages), room, work.kv_dtype, device)
         for stored in chain(*cache.layers):
             stored.copy_(torch.randn(stored.shape, device=device).clamp_(-fp8.LARGEST, fp8.LARGEST))
-        port = _NoFfn(routed_buffers(work.row, _SEQUENCES[-1], device))
+        port = _NoFfn(routed_buffers(work.row, _CHUNKS[-1], device))
 
         def layers(own_pages: int, sequences: int) -> Callable[[], object]:
             tokens = torch.randint(vocab_size, (sequences,), dtype=torch.int32, device=device)
             batch = _decodes(sequences, own_pages, pool_pages, device)
+            return lambda: list(decoder.forward(tokens, batch, cache, port))
+
+        def chunk(before: int, size: int) -> Callable[[], object]:
+            tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
+            batch = _chunk(size, pages_for(before + size), pool_pages, device)
             return lambda: list(decoder.forward(tokens, batch, cache, port))
 
         def head(sequences: int) -> Callable[[], object]:
@@ -170,10 +189,17 @@ class KernelProbe:
         long = self._sweep([size for size in short if size * pages <= pool_pages], partial(layers, pages))
         added = [(size * pages * PAGE, (taken - short[size]) / spec.layers) for size, taken in long.items()]
         heads = self._sweep(_SEQUENCES, head)
-        return (
+        early = self._sweep([size for size in _CHUNKS if 2 * size <= room], partial(chunk, 0))
+        size = max(own for own in early if own <= _SEQUENCES[-1])
+        before = min(max(work.context, 2 * size), room - size) // PAGE * PAGE
+        pair = max(seconds(chunk(before, size), device, self._evict) - early[size], 0.0) / (size * before)
+        chunks = [(own, (taken - short[1] - pair * own**2 / 2) / spec.layers) for own, taken in early.items()]
+        return _Attention(
             {size: taken / spec.layers for size, taken in short.items()},
             _curve([(1, 0.0), *added]),
             _curve((size, taken * whole.vocab_size / vocab_size) for size, taken in heads.items()),
+            _curve([(1, 0.0), (before, pair * before / spec.layers)]),
+            _curve([(1, 0.0), *chunks]),
         )
 
     def _mlp(self, sparse: bool) -> tuple[Curve, float]:
@@ -219,6 +245,18 @@ def _decodes(sequences: int, pages: int, pool_pages: int, device: torch.device) 
     slots = own[pages - 1 :: pages] * PAGE + PAGE - 1
     tables, states = (starts, lengths, firsts := starts[:-1] * pages, own), starts[:-1, None].repeat(1, 2)
     return PagedBatch(starts[-1:].clone(), lengths - 1, slots, *tables, sequences, 1, slots, firsts, states)
+
+
+def _chunk(tokens: int, pages: int, pool_pages: int, device: torch.device) -> PagedBatch:
+    """The last tokens of a prompt that fills its `pages`."""
+    own = torch.randperm(pool_pages, device=device, dtype=torch.int32)[:pages]
+    positions = torch.arange(pages * PAGE - tokens, pages * PAGE, dtype=torch.int32, device=device)
+    starts = torch.tensor([0, tokens], dtype=torch.int32, device=device)
+    slots, first = own[positions // PAGE] * PAGE + positions % PAGE, starts[:1]
+    tables = starts, positions[-1:] + 1, first, own
+    return PagedBatch(
+        starts[1:].clone(), positions, slots, *tables, 0, tokens, slots, first, first[:, None].repeat(1, 2)
+    )
 
 
 def _curve(points: Iterable[tuple[float, float]]) -> Curve:

@@ -5,7 +5,7 @@ import os
 import shlex
 from collections import Counter
 
-from afmesh.planner.deployment.memory import pool_bytes, step_tokens
+from afmesh.planner.deployment.memory import pool_bytes
 from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Split, spread
 from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.prediction.colocated import device_of
@@ -42,14 +42,14 @@ def commands(model: str, predictor: Predictor, prediction: Prediction) -> list[s
         dtype=config.dtype, quantization=config.quantization, frame_dtype=config.frame_dtype
     )
     worker = _flags(transport=config.transport)
-    tokens = step_tokens(cluster.attention, sequences)
+    tokens = predictor.step_tokens(prediction)
     engine = _flags(
         microbatches=shape.microbatches,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens if tokens != EngineConfig().step_tokens(on_gpu) else None,
         kv_cache_dtype=config.kv_cache_dtype,
         gpu_memory_utilization=utilization if on_gpu and utilization != EngineConfig.gpu_memory_utilization else None,
-        kv_cache_memory_bytes=None if on_gpu else pool_bytes(predictor.work, cluster.attention, sequences),
+        kv_cache_memory_bytes=None if on_gpu else pool_bytes(predictor.work, cluster.attention, shape, sequences),
     )
 
     def front(attention: int) -> str:
@@ -77,6 +77,8 @@ def commands(model: str, predictor: Predictor, prediction: Prediction) -> list[s
         return [*lines, _where(shape.meshes, cluster.attention, cluster), serve(shape.attention, layout)]
 
     lines = [f"# For each of {shape.meshes} meshes, behind a load balancer:"] * (shape.meshes > 1)
+    if not cluster.mixed and cluster.attention.in_one_domain(shape.gpus, shape.meshes):
+        lines.append("# A mesh's hosts must lie in one NVLink domain.")
     lines += [
         "# On every host, export AFMESH_MESH_TOKEN (one secret) and HEAD (the first host's address). On the first:",
         f'afmesh registry {model}{layout} --host "$HEAD" &',

@@ -4,26 +4,28 @@ from dataclasses import replace
 from typing import Any
 
 from afmesh.planner.deployment.memory import host_memory_bytes
-from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Shape, Split
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Resource, Shape, Split
+from afmesh.planner.deployment.traffic import with_budgets
 from afmesh.planner.prediction.colocated import colocated_shapes, device_of
 from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.report.commands import commands
-from afmesh.planner.report.verdict import beside_cpu_notes, notes, verdict
+from afmesh.planner.report.verdict import beside_cpu_notes, demand_text, notes, tuned_note, verdict
 from afmesh.planner.search.best_first import Search, SearchResult
 from afmesh.planner.search.candidates import split_shapes
+from afmesh.planner.search.demand import at_rate
 
 _SHOWN = 5  # split deployments
 _SWEEP_FACTORS = (0.125, 0.25, 0.5, 0.75, 1.5)  # of the chosen batch
 
 
 class Plan:
-    """`current` predicts with afmesh's software as it was measured, where `predictor` assumes better."""
+    """Where `predictor` assumes better software than afmesh has, `today` is the plan that gives the commands."""
 
-    def __init__(self, predictor: Predictor, current: Predictor | None = None) -> None:
+    def __init__(self, predictor: Predictor, today: "Plan | None" = None) -> None:
         self.predictor = predictor
-        self._current = current
+        self.today = today or self
         work, cluster, config = predictor.work, predictor.cluster, predictor.config
-        baselines = list(colocated_shapes(work, cluster, predictor.gpus))
+        baselines = with_budgets(work, cluster.attention, list(colocated_shapes(work, cluster, predictor.gpus)))
         copies = [shape for shape in baselines if shape.runs_in_afmesh]
         asked, self._split, self._sharded = Search(predictor, config.max_num_seqs), SearchResult([]), SearchResult([])
         if config.colocated:
@@ -38,6 +40,13 @@ class Plan:
         self.split = self._split.best
         self.colocated = sorted(self._replicated.best + self._sharded.best, key=predictor.score, reverse=True)
         self.ranked = sorted(self.colocated + self.split, key=predictor.score, reverse=True)
+        self.started = next((found for found in self.ranked if found.shape.runs_in_afmesh), None)
+
+    @property
+    def requests_per_s(self) -> float:
+        """That the best of afmesh's deployments bears within the targets."""
+        started, predictor = self.started, self.predictor
+        return predictor.requests_per_s(started) if started and predictor.meets_target(started) else 0.0
 
     def batch_sweep(self, chosen: Prediction) -> list[Prediction]:
         """The same deployment at smaller and larger batches, for a curve of throughput against latency."""
@@ -64,28 +73,45 @@ class Plan:
         return f"{shape.copies} x [{one}]" if shape.copies > 1 else one
 
     def report(self, model: str) -> dict[str, Any]:
-        predictor, cluster = self.predictor, self.predictor.cluster
-        started = next((found for found in self.ranked if found.shape.runs_in_afmesh), None)
-        lines = [f"# {self.describe(started.shape)}", *commands(model, predictor, started)] if started else []
+        predictor, cluster, today, started = self.predictor, self.predictor.cluster, self.today, self.today.started
+        lines = [f"# {self.describe(started.shape)}", *commands(model, today.predictor, started)] if started else []
+        said = notes(today.predictor, started, today._replicated)
+        said += beside_cpu_notes(model, today.predictor, today._split, started)
+        if today is not self and self.ranked:
+            said.insert(0, tuned_note(started, today._split.why_none or today._replicated.why_none))
         return {
             "model": model,
             "gpu": cluster.attention.name,
             "ffn_gpu": cluster.ffn.name,
             "gpus": predictor.gpus,
+            "input_len": predictor.work.prompt,
+            "output_len": predictor.work.output,
             "context": predictor.work.context,
             "tpot_ms": predictor.config.tpot_ms,
+            "ttft_ms": predictor.config.ttft_ms,
             "software": "calibrated" if cluster.calibrated else predictor.config.software,
             "per_token": predictor.work.per_token(),
             "split": list(map(self._row, self.split)),
             "colocated": list(map(self._row, self.colocated)),
             "verdict": verdict(predictor, self._split, self._replicated, self._sharded),
+            "demand": today._demand(),
             "commands": lines,
-            "notes": notes(predictor, started, started and self._as_current(started), self._replicated)
-            + beside_cpu_notes(model, predictor, self._split, started),
+            "notes": said,
         }
 
-    def _as_current(self, prediction: Prediction) -> Prediction | None:
-        return self._current.predict(prediction.shape, prediction.sequences) if self._current else None
+    def _demand(self) -> dict[str, Any] | None:
+        if not (rate := self.predictor.config.request_rate):
+            return None
+        found = at_rate(self.predictor, self.started, rate) if self.started and rate <= self.requests_per_s else None
+        return {
+            "request_rate": rate,
+            "met": found is not None,
+            "requests_per_s": self.requests_per_s,
+            "sequences": found and found.sequences,
+            "step_ms": found and found.step * 1000,
+            "ttft_ms": found and found.first_token and found.first_token * 1000,
+            "text": demand_text(self.predictor, rate, self.requests_per_s, found),
+        }
 
     def _beside_cpu(self, prediction: Prediction) -> dict[str, Any] | None:
         if not isinstance(shape := prediction.shape, BesideCpu):
@@ -97,7 +123,9 @@ class Plan:
         }
 
     def _row(self, prediction: Prediction) -> dict[str, Any]:
-        shape, current = prediction.shape, self._as_current(prediction)
+        shape, steady, predictor = prediction.shape, prediction.steady, self.predictor
+        current = None if predictor.cluster.calibrated else self.today.predictor.predict(shape, prediction.sequences)
+        sides: tuple[Resource, Resource] = "attention", "ffn"
         if isinstance(shape, Colocated):
             own: dict[str, Any] = {"copies": shape.copies, "parallel": shape.parallel}
         else:
@@ -111,9 +139,12 @@ class Plan:
             **own,
             "microbatches": shape.microbatches,
             "max_num_seqs": prediction.sequences,
+            "max_num_batched_tokens": predictor.step_tokens(prediction),
             **_speed(prediction),
+            "requests_per_s": predictor.requests_per_s(prediction),
             "dollars_per_million_tokens": prediction.dollars_per_million_tokens,
-            "busy": prediction.steady.busy,
+            "busy": steady.busy,
+            "prefill": {side: own and own / steady.busy[side] for side, own in zip(sides, steady.prefill, strict=True)},
             "current": current and _speed(current),
         }
 
@@ -121,6 +152,7 @@ class Plan:
 def _speed(prediction: Prediction) -> dict[str, Any]:
     return {
         "step_ms": prediction.steady.step * 1000,
+        "ttft_ms": prediction.steady.first_token and prediction.steady.first_token * 1000,
         "tokens_per_s_per_gpu": prediction.tokens_per_s_per_gpu,
         "limit": prediction.limit,
     }

@@ -5,9 +5,9 @@ from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, S
 from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.report.commands import commands, needed_utilization
 from afmesh.planner.search.best_first import SearchResult
+from afmesh.planner.search.demand import AtRate
 
 _ROUTER_TOKENS_PER_S = 17_000  # as benchmarks.router measures it
-_NOTABLY_SLOWER = 1.1
 _FFN_LIMITS = {
     "cpu_bandwidth": "the CPU's memory bandwidth",
     "cpu_arithmetic": "the CPU's arithmetic",
@@ -30,8 +30,9 @@ def verdict(
     if baseline is None:
         causes = {"Split": split.why_none, "Colocated": no_baseline}
         text = " ".join(f"{kind}: {cause}." for kind, cause in causes.items() if cause)
-        slow = split.too_slow and isinstance(split.too_slow.shape, BesideCpu)
-        lead = "The model runs with experts on the CPU, but not within --tpot-ms" if slow else "Nothing fits"
+        lead = "Nothing fits"
+        if (slow := split.too_slow) and isinstance(slow.shape, BesideCpu):
+            lead = f"The model runs with experts on the CPU, but not within {predictor.missed(slow)}"
         return {"kind": "nothing_fits", "text": f"{lead}. {text}"}
     if predictor.config.colocated:
         return {"kind": "colocated", "text": "Only colocated was asked for."}
@@ -49,28 +50,49 @@ def _margin(predictor: Predictor, winner: Prediction, loser: Prediction | None, 
     if loser is None:
         return f"no {kind} deployment fits, as {why_none}"
     if predictor.meets_target(winner) and not predictor.meets_target(loser):
-        return f"the {kind} deployment misses --tpot-ms"
+        return f"the {kind} deployment misses {predictor.missed(loser)}"
     ratio = predictor.score(winner)[1] / predictor.score(loser)[1]
     return f"it gives {ratio:.2f} times the tokens for each {'dollar' if predictor.by_price else 'GPU'}"
 
 
-def notes(
-    predictor: Predictor, started: Prediction | None, current: Prediction | None, replicated: SearchResult
-) -> list[str]:
-    """`started` is what the commands start, and `current` the same with afmesh's software as it was measured."""
+def demand_text(predictor: Predictor, rate: float, capacity: float, found: AtRate | None) -> str:
+    gpus = (
+        f"{predictor.gpus:,} x {predictor.cluster.attention.name}"
+        if not predictor.cluster.mixed
+        else f"{predictor.gpus:,} GPUs"
+    )
+    if found is None:
+        borne = f"bears {capacity:,.3g}" if capacity else "has no deployment that meets the targets"
+        return f"Not enough for {rate:g} requests a second: on {gpus}, afmesh {borne}."
+    first = f", and the first {found.first_token * 1000:,.0f} ms" if found.first_token else ""
+    return (
+        f"Enough for {rate:g} requests a second: on {gpus}, afmesh bears {capacity:,.3g}. At {rate:g}, a token takes "
+        f"{found.step * 1000:,.1f} ms{first}."
+    )
+
+
+def tuned_note(today: Prediction | None, why_none: str) -> str:
+    """`today` is the best deployment of afmesh as it was measured."""
+    lead = "The rows assume software that afmesh does not have yet."
+    if today is None:
+        return f"{lead} Today's has no deployment, so there are no commands: {why_none}."
+    return (
+        f"{lead} The commands below are the best for today's, and would give {today.tokens_per_s_per_gpu:,.0f} "
+        f"tokens/s a GPU at {today.steady.step * 1000:,.1f} ms a token."
+    )
+
+
+def notes(predictor: Predictor, started: Prediction | None, replicated: SearchResult) -> list[str]:
+    """`started` is what the commands start."""
     work, cluster, lines = predictor.work, predictor.cluster, []
-    if started and current and current.steady.step > _NOTABLY_SLOWER * started.steady.step:
-        lines.append(
-            "afmesh does not reach these figures yet. With its kernels and loop as last measured, the commands below "
-            f"would give {current.tokens_per_s_per_gpu:,.0f} tokens/s a GPU at {current.steady.step * 1000:,.1f} ms a "
-            "token. Pass --software current to plan for that."
-        )
     if cluster.outdated:
         lines.append("The calibration timed an earlier afmesh, whose hops were slower. Pass --calibrate to renew it.")
+    elif work.prompt and not cluster.attention.kernels.prefill:
+        lines.append("The calibration did not time prompts, so their attention is estimated. Pass --calibrate.")
     if work.spec.quantization.has_packed and not cluster.calibrated:
         lines.append("The speed of the 4-bit kernels is assumed. Pass --calibrate on a GPU to measure it.")
-    if work.context > work.spec.max_positions:
-        lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such a context.")
+    if work.context + bool(work.prompt) * (work.output - work.output // 2) > work.spec.max_positions:
+        lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such requests.")
     for device in (cluster.attention, cluster.ffn)[: 1 + cluster.mixed]:
         kernels = {own.kernel: own.name for own in work.spec.quantization.formats}
         if "fp8" in kernels and not device.has_fp8:
@@ -84,7 +106,8 @@ def notes(
     if replicated.why_none:
         lines.append(f"`afmesh serve --colocated` does not fit: {replicated.why_none}.")
     if not predictor.meets_target(started):
-        lines.append("With that --max-num-seqs, the commands below miss --tpot-ms.")
+        flag = predictor.missed(started)
+        lines.append(f"No deployment of afmesh with that --max-num-seqs meets {flag}. The commands below miss it.")
     if (utilization := needed_utilization(predictor, started)) > predictor.config.utilization:
         lines.append(f"That many sequences need --gpu-memory-utilization {utilization}.")
     if type(started.shape) is Split and started.shape.shares_gpus:

@@ -1,5 +1,6 @@
 """Finds the best of some shapes, each at its best batch: arithmetic ranks them all, and the finalists are simulated."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,11 +9,11 @@ from typing import NamedTuple
 
 from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Shape, Split
 from afmesh.planner.prediction.predictor import Predictor
-from afmesh.planner.simulation.mesh import step_frames
+from afmesh.planner.simulation.mesh import simulated_frames
 from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
 _MAX_SHAPES, _MIN_SHAPES = 20, 3  # that are simulated
-_FRAME_BUDGET = 200_000  # frames in one step, summed over a search's simulations: a few seconds of simulating
+_FRAME_BUDGET = 200_000  # summed over a search's simulations: a few seconds
 _ESTIMATE_SLACK = {
     Split: 0.04,
     BesideCpu: 0.0,
@@ -44,13 +45,13 @@ class Search:
             return SearchResult([], self._why_no_room(shapes) if shapes else "no layout has exactly that many workers")
         if best := self._simulate_finalists(fitting, count):
             return SearchResult(best)
-        fastest = predictor.predict(min(fitting, key=lambda shape: predictor.estimate(shape)(1)), 1)
+        fastest = predictor.predict(min(fitting, key=lambda shape: predictor.latency(predictor.estimate(shape)(1))), 1)
         if predictor.meets_target(fastest):
             return SearchResult([fastest])
-        taken = f"{fastest.steady.step * 1000:,.1f} ms"
-        return SearchResult(
-            [], f"even with one sequence on each worker, a token takes {taken}; raise --tpot-ms", fastest
-        )
+        flag, steady = predictor.missed(fastest), fastest.steady
+        which, seconds = ("a", steady.step) if flag == "--tpot-ms" else ("the first", steady.first_token or 0.0)
+        why = f"even with one sequence on each worker, {which} token takes {seconds * 1000:,.1f} ms; raise {flag}"
+        return SearchResult([], why, fastest)
 
     def _simulate_finalists(self, shapes: list[Shape], count: int) -> list[Prediction]:
         """Always simulates the guess with the highest score, and lets the result correct that shape's next guess."""
@@ -59,7 +60,7 @@ class Search:
         # Larger meshes gain little, and each would take the time of several others.
         guesses = [guess for guess in guesses if self._frames(guess.shape) <= _FRAME_BUDGET] or guesses
         tries: dict[Shape, list[Prediction]] = defaultdict(list)
-        best: dict[Shape, Prediction] = {}  # by layout, whatever the microbatches
+        best: dict[Shape, Prediction] = {}  # by layout, whatever the microbatches and their budget
         start = predictor.frames
         # The budget is soft: it stretches threefold, and sixfold while nothing has met the target.
         while (spent := (predictor.frames - start) / _FRAME_BUDGET) < (3 if best else 6):
@@ -70,7 +71,7 @@ class Search:
             guesses.remove(guess := max(guesses, key=score))
             if len(best) >= count and sorted(map(score, best.values()))[-count] >= score(guess):
                 break
-            shape, layout = guess.shape, replace(guess.shape, microbatches=1)
+            shape, layout = guess.shape, replace(guess.shape, microbatches=1, least_tokens=0)
             if layout in best and score(best[layout]) >= score(guess):
                 continue
             tries[shape].append(found := predictor.predict(shape, guess.sequences))
@@ -82,7 +83,7 @@ class Search:
         return [found for found in ranked if score(found)[1] >= _MIN_RELATIVE_SCORE * score(ranked[0])[1]]
 
     def _frames(self, shape: Shape) -> int:
-        return step_frames(self._predictor.work, shape) if isinstance(shape, Split) else 0
+        return simulated_frames(self._predictor.work, shape) if isinstance(shape, Split) else 0
 
     def _fits(self, shape: Shape) -> bool:
         sequences = self._fixed or 1
@@ -91,27 +92,31 @@ class Search:
 
     def _guess(self, shape: Shape, tries: list[Prediction]) -> Prediction | None:
         """The shape at the largest batch that should meet the latency. None once the tries leave nothing to gain."""
-        predictor, lanes, estimate = self._predictor, shape.microbatches, self._predictor.estimate(shape)
+        predictor, lanes = self._predictor, shape.microbatches
+
+        def estimate(sequences: int) -> float:
+            return predictor.latency(predictor.estimate(shape)(sequences))
+
         fewest = 1 if predictor.config.microbatches else lanes  # with fewer sequences, fewer lanes would run
         if self._fixed:
             return predictor.guess(shape, self._fixed) if self._fixed >= fewest else None
         met = [found for found in tries if predictor.meets_target(found)]
-        if any(found.steady.step > predictor.tpot * (1 - 3 * _MARGIN) for found in met):
+        if any(predictor.latency(found.steady) > predictor.tpot * (1 - 3 * _MARGIN) for found in met):
             return None
         above = max((found.sequences for found in met), default=fewest - 1)
         below = min([predictor.max_sequences(shape) + 1, *(found.sequences for found in tries if found not in met)])
         sizes = [size for size in (*range(1, lanes), *range(lanes, below, lanes)) if above < size < below]
         correction = (
-            tries[-1].steady.step - estimate(tries[-1].sequences)
+            predictor.latency(tries[-1].steady) - estimate(tries[-1].sequences)
             if tries
             else -_ESTIMATE_SLACK[type(shape)] * predictor.tpot
         )
         if not (index := bisect_right(sizes, predictor.tpot * (1 - len(tries) * _MARGIN) - correction, key=estimate)):
             return None
         guess = predictor.guess(shape, sizes[index - 1])
-        return replace(
-            guess, steady=guess.steady._replace(step=max(guess.steady.step + correction, guess.steady.step / 2))
-        )
+        factor = max(1 + correction / (predictor.latency(steady := guess.steady) or math.inf), 0.5)
+        first_token = steady.first_token and factor * steady.first_token
+        return replace(guess, steady=steady._replace(step=factor * steady.step, first_token=first_token))
 
     def _why_no_room(self, shapes: Sequence[Shape]) -> str:
         """Explains, for the shape that comes nearest to fitting."""
@@ -137,7 +142,7 @@ class Search:
             cache = memory.kv_bytes(sequences) / _GIB
             taken += f" and {cache:,.1f} for the KV cache of {sequences} x {work.context:,} tokens"
             remedies = {
-                "a lower --context": True,
+                "a lower --context" if predictor.config.context else "shorter requests": True,
                 "a lower --max-num-seqs": sequences > 1,
                 "--kv-cache-dtype fp8": has_fp8 and work.kv_dtype != "fp8",
             }

@@ -7,6 +7,7 @@ from itertools import product
 from afmesh.planner.config import MAX_GPUS, PlanConfig, PlanError
 from afmesh.planner.deployment.memory import gpu_experts_that_fit, layout_of, model_bytes, split_memory
 from afmesh.planner.deployment.shapes import BesideCpu, Split, group_sizes
+from afmesh.planner.deployment.traffic import with_budgets
 from afmesh.planner.hardware.cluster import Cluster
 from afmesh.planner.simulation.mesh import MAX_STEP_FRAMES, step_frames
 from afmesh.planner.workload import Workload
@@ -49,7 +50,7 @@ def split_shapes(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int
         layout_of(work.spec, *sizes[:3])  # refuses an impossible one
     shapes = [
         replace(layout, microbatches=lanes)
-        for size in ([gpus] if config.attention else group_sizes(gpus, cluster.attention.per_host))
+        for size in ([gpus] if config.attention else group_sizes(gpus, cluster.attention))
         if size > 1 or gpus == 1
         for layout in _layouts(work, cluster, config, size, gpus // size)
         for lanes in ([config.microbatches] if config.microbatches else _MICROBATCHES)
@@ -62,7 +63,7 @@ def split_shapes(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int
             f"a step of that mesh has {min(step_frames(work, shape) for shape in shapes):,} frames, and the "
             f"simulation covers up to {MAX_STEP_FRAMES:,}: leave --attention out, and several meshes are considered"
         )
-    return within + beside_cpu
+    return with_budgets(work, cluster.attention, within) + beside_cpu
 
 
 def _beside_cpu(work: Workload, cluster: Cluster, config: PlanConfig) -> list[Split]:

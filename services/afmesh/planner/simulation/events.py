@@ -29,6 +29,7 @@ class Server:
 
     free: float = 0.0
     busy: float = 0.0
+    prefill: float = 0.0  # the part of that which went to prompts
 
     def use(self, now: float, seconds: float) -> float:
         """Returns when that use ends."""

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from afmesh.planner.deployment.batch_times import LayerSlice, batch_seconds
@@ -27,6 +27,7 @@ class World:
     cluster: Cluster
     chance: random.Random
     jitter: float
+    folded: float = 1.0  # the share of the model's layers that are simulated
     events: Events = field(default_factory=Events)
 
     def noise(self) -> float:
@@ -44,8 +45,10 @@ class Machine:
     loop: Server = field(default_factory=Server)
     engine: Server = field(default_factory=Server)
 
-    def compute(self, now: float, seconds: float, gaps: float) -> float:
+    def compute(self, now: float, seconds: float, gaps: float, for_prompts: float) -> float:
+        """`for_prompts` is a part of `seconds`."""
         self.share.busy += (seconds := seconds * self.slowdown + gaps)
+        self.share.prefill += for_prompts * self.slowdown
         return self.device.use(now, seconds)
 
 
@@ -53,6 +56,7 @@ class Bell(NamedTuple):
     layer: int
     load: Load
     computed: float  # the sender's time since the last reply of the layer before
+    prompt: float  # the share of its rows that are a prompt's
 
 
 @dataclass(eq=False)
@@ -71,7 +75,8 @@ class Link:
     def __post_init__(self) -> None:
         self.message = self.hop.frame / 2  # a loop's time
         self._one_way = max(self.hop.round_trip / 2 - 2 * self.message, 0.0)
-        self._events, self._row = self.lane.world.events, self.lane.world.work.row
+        self._events, row = self.lane.world.events, self.lane.world.work.row
+        self._row_bytes, self._reply_bytes = row.bytes, row.reply_bytes
 
     def send(self, now: float, bell: Bell) -> None:
         now = self.lane.machine.loop.use(now, self.message)
@@ -79,7 +84,7 @@ class Link:
             return self.worker.deliver(now + self._one_way, self, bell)
 
         def move(now: float) -> None:
-            arrived = self._move(now, self.near[0], self.far[1], bell.load.rows * self._row.bytes)
+            arrived = self._move(now, self.near[0], self.far[1], bell.load.rows * self._row_bytes)
             self.worker.deliver(arrived + self._one_way, self, bell)
 
         return self._events.at(now, move)
@@ -89,7 +94,7 @@ class Link:
             # The loop is asked now, which keeps its uses in order. A port that is behind delays only this reply.
             taken = self.lane.machine.loop.use(now, self.message)
             if not self.shortcut:
-                arrived = self._move(now, self.far[0], self.near[1], rows * self._row.reply_bytes)
+                arrived = self._move(now, self.far[0], self.near[1], rows * self._reply_bytes)
                 taken = max(taken, arrived + self.message)
             self.lane.receive(taken)
 
@@ -100,48 +105,61 @@ class Link:
         return max(source.use(now, size * self.byte), target.use(now, size * self.byte))
 
 
+class Step(NamedTuple):
+    """One kind of a lane's steps."""
+
+    chunk: int  # tokens of a prompt
+    loads: Sequence[Sequence[Sequence[Load]]]  # for each layer, the microbatches to draw from
+
+
 class Lane:
     """One microbatch of an attention worker, going round the layers."""
 
     def __init__(
         self, world: World, machine: Machine, microbatch: int, sequences: int, cached: float,
-        loads: Sequence[Sequence[Sequence[Load]]],
+        step_at: Callable[[int], Step],
     ) -> None:  # fmt: skip
-        """`loads` has, for each layer, the microbatches to draw from."""
         self.world = world
         self.machine = machine
         self.microbatch = microbatch
         self.sequences = sequences
+        self.step_at = step_at  # by its number
         self.links: list[list[Link]] = []  # for each layer
         self.layer = 0
         self.ends: list[float] = []  # of each layer that it has been through
         self.goal = self.stop = 0  # counts of layers
         self.on_goal: Callable[[Lane], None] = lambda lane: None
-        self._loads = loads
-        self._on_gpu, kernels = world.cluster.attention.on_gpu, world.cluster.attention.kernels
-        self._seconds = kernels.layer(sequences) + kernels.cache(cached)
-        self._gaps, self._head = kernels.layer_gaps, kernels.head(sequences)
-        self._planning = sequences * world.cluster.host.sequence
-        self._out, self._back, self._released, self._planned = 0, 0.0, 0.0, 0.0
+        device = world.cluster.attention
+        self._on_gpu, self._attend = device.on_gpu, cache(partial(device.attend, sequences, cached))
+        self._gaps, self._head = device.kernels.layer_gaps, world.folded * device.kernels.head(sequences)
+        self._planning = world.folded * sequences * world.cluster.host.sequence
+        self._step = step_at(0)
+        self._out, self._back, self._released, self._planned, self._launched = 0, 0.0, 0.0, 0.0, 0.0
 
     def compute(self, now: float) -> None:
         machine, noise, self._released = self.machine, self.world.noise(), now
-        seconds, gaps = (self._seconds + (not self.layer) * self._head) * noise, self._gaps * noise
+        if not self.layer:
+            self._step = self.step_at(len(self.ends) // len(self.links))
+        chunk, gaps = self._step.chunk, self._gaps * noise
+        seconds = (self._attend(chunk) + (not self.layer) * self._head) * noise
+        for_prompts = (self._attend(chunk) - self._attend(0)) * noise
         if not self._on_gpu:  # the thread that plans also computes
             now = machine.engine.use(now, (not self.layer) * self._planning)
-            machine.engine.free = done = machine.compute(now, seconds, gaps)
+            machine.engine.free = done = machine.compute(now, seconds, gaps, for_prompts)
             return self.world.events.at(done, self._send)
         if not self.layer:  # the next step is planned while this one runs
-            now = max(now, self._planned)
+            self._launched = now = max(now, self._planned)
             self._planned = machine.engine.use(now, self._planning)
-        return self.world.events.at(machine.compute(now, seconds, gaps), self._send)
+        if chunk and (eager := self.world.cluster.eager_layer):  # the thread launches layers ahead of the GPU
+            self._launched = machine.engine.use(self._launched, eager)
+        return self.world.events.at(max(machine.compute(now, seconds, gaps, for_prompts), self._launched), self._send)
 
     def _send(self, now: float) -> None:
-        loads = self.world.chance.choice(self._loads[self.layer])
+        chunk, loads = self._step.chunk, self.world.chance.choice(self._step.loads[self.layer])
         for link in self.links[self.layer]:
             load = loads[link.worker.shard.ep_rank]
             self._out += bool(load.rows)
-            link.send(now, Bell(self.layer, load, now - self._released))
+            link.send(now, Bell(self.layer, load, now - self._released, chunk / (chunk + self.sequences)))
 
     def receive(self, time: float) -> None:
         self._out, self._back = self._out - 1, max(self._back, time)
@@ -214,7 +232,9 @@ class FfnWorker:
         launch = max(link.hop.launch for link, _ in frames)
         self.machine.share.busy += launch  # the worker has nothing else for its device meanwhile
         self._started = now
-        self._look_at = self.machine.compute(now + launch, seconds * noise, self._kernels.batch_gaps * noise)
+        prompts = sum(self._bells[number].prompt * self._bells[number].load.rows for number in self._batch)
+        seconds, gaps = seconds * noise, self._kernels.batch_gaps * noise
+        self._look_at = self.machine.compute(now + launch, seconds, gaps, seconds * prompts / max(total.rows, 1))
 
     def _finish(self, now: float) -> list[int]:
         batch, self._batch = self._batch, []
