@@ -24,7 +24,7 @@ from afmesh.bench.load import run_load
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.shapes import Split
 from afmesh.planner.hardware.calibration import Calibration
-from afmesh.planner.service import build_predictors
+from afmesh.planner.service import build_predictors, make_plan
 from afmesh.planner.simulation.mesh import simulate
 from afmesh.runtime.config import EngineConfig
 from benchmarks.cpu import GRANITE
@@ -80,9 +80,9 @@ MESHES = {
 }
 WHERE_GPUS = (32, "h100"), (72, "gb200")
 WHERE_LOADS = {
-    "3,584, 1,024": "",
-    "1,024 after 31,232 cached, 1,024": "--input-len 1024 --output-len 1024 --context 32768",
-    "Decode alone, context 4,096": "--input-len 0",
+    "Fresh": {},
+    "Cached": {"input_len": 1024, "output_len": 1024, "context": 32768},
+    "Decode": {"input_len": 0},
 }
 IN_FP8 = "--quantization fp8 --frame-dtype fp8"
 # The report's table 8: attention GPUs, sequences in all, the KV cache's type, and tokens/s a GPU.
@@ -199,32 +199,30 @@ def traffic(arguments):
         measured = kept(arguments, "traffic", flags, partial(time_traffic, model, flags, arguments))
         for (prompt, output, rate), got in zip(TRAFFIC[device], measured, strict=True):
             load = f"--input-len {prompt} --output-len {output} --request-rate {rate}"
-            found = plan(model, f"{calibrated} {flags} {load}")["demand"]
-            assert found["met"], found["text"]
+            found = plan(model, f"{calibrated} {flags} {load}")
+            found = (found["split"] or found["colocated"])[0]["at_rate"]
             cells = ((f"{own:,.1f}", f"{found[key]:,.1f} ({found[key] / own - 1:+.0%})") for key, own in got.items())
             row(name, f"{prompt:,}, {output}, {rate}", *chain(*cells))
 
 
 def where(_):
     """Tokens/s a GPU of the best split and the best unsplit layout, at 50 ms a token and in FP8."""
-    print("| Model and GPUs | Tokens in, out | Split | Unsplit | Ratio | `tuned` | Over `--colocated` |")
+
+    def best(found):
+        kinds = found.split, found.colocated, [own for own in found.colocated if own.shape.runs_in_afmesh]
+        return [max((own.tokens_per_s_per_gpu for own in rows), default=0) for rows in kinds]
+
+    print("| Model and GPUs | Load | Split | Unsplit | Ratio | With `tuned` | Over `--colocated` |")
     print("|---|---|---|---|---|---|---|")
-    models = {
-        "Qwen3-30B-A3B": shape_folder(48),
-        "Step-3": shape_folder(61, STEP3),
-        "DeepSeek-V3": shape_folder(61, DEEPSEEK_V3),
-    }
-    for (name, model), cluster, (label, load) in product(models.items(), WHERE_GPUS, WHERE_LOADS.items()):
-        flags = f"{IN_FP8} --kv-cache-dtype fp8 {load} --gpus {cluster[0]} --gpu {cluster[1]}"
-        best = []
-        for software in ("current", "tuned"):
-            found = plan(model, f"{flags} --software {software}")
-            kinds = found["split"], found["colocated"], [own for own in found["colocated"] if own["parallel"] == "none"]
-            best.append([max((own["tokens_per_s_per_gpu"] for own in rows), default=0) for rows in kinds])
-        (split, unsplit, copies), tuned = best
-        ratios = (f"{one / other:.2f}" if one and other else "" for one, other, *_ in (best[0], tuned, (split, copies)))
+    models = {"Qwen3-30B-A3B": (48,), "Step-3": (61, STEP3), "DeepSeek-V3": (61, DEEPSEEK_V3)}
+    formats = {"quantization": "fp8", "kv_cache_dtype": "fp8", "frame_dtype": "fp8"}
+    for (name, shape), (gpus, gpu), (label, load) in product(models.items(), WHERE_GPUS, WHERE_LOADS.items()):
+        tuned = make_plan(shape_folder(*shape), PlanConfig(gpu, gpus=gpus, software="tuned", **formats, **load))
+        split, unsplit, copies = best(tuned.today)
+        pairs = (split, unsplit), best(tuned)[:2], (split, copies)
+        ratios = (f"{one / other:.2f}" if one and other else "" for one, other in pairs)
         rates = (f"{rate:,.0f}" if rate else "None" for rate in (split, unsplit))
-        row(f"{name}, {cluster[0]} x `{cluster[1]}`", label, *rates, *ratios)
+        row(f"{name}, {gpus} x `{gpu}`", label, *rates, *ratios)
 
 
 def report(_):

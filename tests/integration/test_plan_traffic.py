@@ -129,9 +129,10 @@ def test_a_rate_gets_the_fewest_gpus_that_bear_it(model):
     demand, row = found["demand"], found["colocated"][0]
     assert demand["met"]
     assert 150 <= demand["requests_per_s"] < row["tokens_per_s_per_gpu"] * found["gpus"] / 1024
-    assert demand["step_ms"] < row["step_ms"]
-    held = (demand["ttft_ms"] + 1023 * demand["step_ms"]) / 1000
-    assert demand["sequences"] * found["gpus"] == pytest.approx(150 * held, rel=0.02)  # Little's law
+    light = row["at_rate"]
+    assert light["step_ms"] < row["step_ms"]
+    held = (light["ttft_ms"] + 1023 * light["step_ms"]) / 1000
+    assert light["sequences"] * found["gpus"] == pytest.approx(150 * held, rel=0.02)  # Little's law
     fewer = run(model, f"{flags} --gpus {found['gpus'] - (8 if found['gpus'] > 8 else 1)}")
     assert (fewer.exit_code, "Not enough for 150 requests a second" in fewer.stdout) == (1, True)
     assert plan(model, "--colocated --request-rate 0.01")["gpus"] == 1

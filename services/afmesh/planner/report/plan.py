@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from afmesh.planner.deployment.memory import host_memory_bytes
-from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Resource, Shape, Split
+from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Resource, Shape, Split, SteadyState
 from afmesh.planner.deployment.traffic import with_budgets
 from afmesh.planner.prediction.colocated import colocated_shapes, device_of
 from afmesh.planner.prediction.predictor import Predictor
@@ -12,7 +12,7 @@ from afmesh.planner.report.commands import commands
 from afmesh.planner.report.verdict import beside_cpu_notes, demand_text, notes, tuned_note, verdict
 from afmesh.planner.search.best_first import Search, SearchResult
 from afmesh.planner.search.candidates import split_shapes
-from afmesh.planner.search.demand import at_rate
+from afmesh.planner.search.demand import AtRate, at_rate
 
 _SHOWN = 5  # split deployments
 _SWEEP_FACTORS = (0.125, 0.25, 0.5, 0.75, 1.5)  # of the chosen batch
@@ -102,16 +102,20 @@ class Plan:
     def _demand(self) -> dict[str, Any] | None:
         if not (rate := self.predictor.config.request_rate):
             return None
-        found = at_rate(self.predictor, self.started, rate) if self.started and rate <= self.requests_per_s else None
+        found = self._at_rate(self.started) if self.started and rate <= self.requests_per_s else None
         return {
             "request_rate": rate,
             "met": found is not None,
             "requests_per_s": self.requests_per_s,
-            "sequences": found and found.sequences,
-            "step_ms": found and found.step * 1000,
-            "ttft_ms": found and found.first_token and found.first_token * 1000,
             "text": demand_text(self.predictor, rate, self.requests_per_s, found),
         }
+
+    def _at_rate(self, prediction: Prediction) -> AtRate | None:
+        """Of the best deployment of each kind, since each takes several simulations."""
+        rate, predictor = self.predictor.config.request_rate, self.predictor
+        if not rate or rate > predictor.requests_per_s(prediction) or prediction in self.split[1:]:
+            return None
+        return at_rate(predictor, prediction, rate)
 
     def _beside_cpu(self, prediction: Prediction) -> dict[str, Any] | None:
         if not isinstance(shape := prediction.shape, BesideCpu):
@@ -142,6 +146,7 @@ class Plan:
             "max_num_batched_tokens": predictor.step_tokens(prediction),
             **_speed(prediction),
             "requests_per_s": predictor.requests_per_s(prediction),
+            "at_rate": (found := self._at_rate(prediction)) and {"sequences": found.sequences, **_times(found)},
             "dollars_per_million_tokens": prediction.dollars_per_million_tokens,
             "busy": steady.busy,
             "prefill": {side: own and own / steady.busy[side] for side, own in zip(sides, steady.prefill, strict=True)},
@@ -149,10 +154,13 @@ class Plan:
         }
 
 
+def _times(found: SteadyState | AtRate) -> dict[str, float | None]:
+    return {"step_ms": found.step * 1000, "ttft_ms": found.first_token and found.first_token * 1000}
+
+
 def _speed(prediction: Prediction) -> dict[str, Any]:
     return {
-        "step_ms": prediction.steady.step * 1000,
-        "ttft_ms": prediction.steady.first_token and prediction.steady.first_token * 1000,
+        **_times(prediction.steady),
         "tokens_per_s_per_gpu": prediction.tokens_per_s_per_gpu,
         "limit": prediction.limit,
     }

@@ -38,7 +38,7 @@ class AtRate(NamedTuple):
 
 
 def at_rate(predictor: Predictor, full: Prediction, rate: float) -> AtRate:
-    """How a deployment runs at a rate that leaves some of its places empty."""
+    """How a deployment runs at an even rate that leaves some places empty, between two numbers of sequences."""
     shape, tokens_per_s = replace(full.shape, least_tokens=predictor.step_tokens(full)), rate * predictor.work.output
     sizes = range(1, full.sequences + 1)
     index = bisect_left(sizes, tokens_per_s, hi=len(sizes) - 1, key=lambda n: predictor.predict(shape, n).tokens_per_s)
@@ -46,12 +46,15 @@ def at_rate(predictor: Predictor, full: Prediction, rate: float) -> AtRate:
     gap = above.tokens_per_s - below.tokens_per_s
     along = min((tokens_per_s - below.tokens_per_s) / gap, 1.0) if gap > 0 else 1.0
 
+    sequences = (below.sequences + along * (above.sequences - below.sequences)) * min(
+        tokens_per_s / below.tokens_per_s, 1.0
+    )
+    weight = min(along * above.tokens_per_s / tokens_per_s, 1.0)  # the share of the tokens, and not of the time
+
     def between(low: float, high: float) -> float:
-        return low + along * (high - low)
+        return low + weight * (high - low)
 
     first, last = below.steady.first_token, above.steady.first_token
     return AtRate(
-        between(below.sequences, above.sequences) * min(tokens_per_s / below.tokens_per_s, 1.0),
-        between(below.steady.step, above.steady.step),
-        between(first, last) if first and last else None,
+        sequences, between(below.steady.step, above.steady.step), between(first, last) if first and last else None
     )
