@@ -1,5 +1,6 @@
 """`afmesh plan` for requests: their prompts, the first token, a rate of them, and a rack's NVLink."""
 
+import heapq
 import random
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from afmesh.attention.scheduler.scheduler import Request, Scheduler
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.shapes import Colocated, Split, SteadyState
 from afmesh.planner.deployment.traffic import Mix
+from afmesh.planner.prediction.places import bearable_load, chance_of_waiting
 from afmesh.planner.search.demand import fewest_gpus
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation import mesh
@@ -153,3 +155,35 @@ def test_a_mesh_within_a_racks_domain_needs_no_network(model, tmp_path):
     (own := tmp_path / "own.toml").write_text("[gpus.gb200]\nper_domain = 8")
     assert slowdown("--gpu gb200 --attention 10") == 1
     assert min(slowdown("--gpu b200 --attention 10"), slowdown(f"--hardware {own} --attention 10")) > 2
+
+
+@pytest.mark.parametrize(("places", "most_wait"), [(1, 1.0), (2, 0.002), (30, 1.0)])
+def test_random_arrivals_at_the_load_that_is_borne_seldom_wait(places, most_wait):
+    load, chance, now, free, waits = bearable_load(places, 1.0, most_wait), random.Random(0), 0.0, [0.0] * places, []
+    for _ in range(100_000):
+        now += chance.expovariate(load)
+        waits.append(max(free[0] - now, 0))
+        heapq.heapreplace(free, now + waits[-1] + 1)
+    assert fmean(map(bool, waits)) == pytest.approx(chance_of_waiting(places, load), rel=0.25)
+    assert (fmean(map(bool, waits)) < 0.03, fmean(waits) < 1.4 * most_wait) == (True, True)
+    assert bearable_load(10**6, 1.0, 1.0) == pytest.approx(10**6 - 2030, abs=100)
+
+
+def test_one_request_must_fit_to_its_end(tmp_path):
+    model, flags = write_config(tmp_path, QWEN3_30B_A3B), "--gpus 1 --colocated --gpu-memory-utilization 0.78"
+    assert plan(model, f"{flags} --input-len 1000 --output-len 25000")["commands"]
+    assert not plan(model, f"{flags} --input-len 1000 --output-len 38000", code=1)["commands"]
+    demand = plan(model, "--colocated --gpus 8 --gpu h200 --input-len 50000 --request-rate 0.1", code=1)["demand"]
+    assert (demand["met"], "51,024 positions" in demand["text"]) == (False, True)
+
+
+def test_a_rate_takes_the_dearer_kind_of_gpu_if_only_that_bears_it(tmp_path):
+    flags = "--gpus 2 --gpu h20 --ffn-gpu gb200 --colocated --request-rate"
+    light, heavy = (plan(write_config(tmp_path, QWEN3_30B_A3B), f"{flags} {rate}")["demand"] for rate in (1, 5))
+    assert ("2 x h20" in light["text"], "2 x gb200" in heavy["text"]) == (True, True)
+
+
+def test_a_plan_says_so_if_only_another_server_runs_its_winner(tmp_path):
+    found = plan(write_config(tmp_path, QWEN3_30B_A3B | {"num_hidden_layers": 80}), "--gpus 2")
+    assert ([row["parallel"] != "none" for row in found["colocated"]], found["commands"]) == ([True], [])
+    assert "afmesh itself has no deployment" in found["notes"][0]

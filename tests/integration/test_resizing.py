@@ -222,7 +222,7 @@ def test_hot_experts_are_spread_and_copied_under_load(skewed, device):
         assert metrics["ffn_layer_tokens_total"] == metrics["ffn_expert_tokens_total"] > 0
 
 
-def test_beside_a_cpu_the_hot_experts_come_to_the_gpus_shard(skewed):
+def test_beside_a_cpu_the_hot_experts_come_to_the_gpus_shard(skewed, monkeypatch):
     """Both shards are on the CPU here."""
     with HandMadeMesh(skewed, "--ffn-gpu-share", 0.34, *EPLB) as mesh:
         registry = mesh.start("registry")
@@ -236,7 +236,10 @@ def test_beside_a_cpu_the_hot_experts_come_to_the_gpus_shard(skewed):
             registry.wait_for_log("every worker is on placement")
         for layer in placement(mesh.client)["holders"]:
             assert (layer[9:], layer.count([0])) == ([[0]] * 3, 4)
-        assert "can change only --attention" in scale(mesh.client, "--ffn-ep", 3)[1]
+        assert "can change only --attention" in scale(mesh.client, "--ffn-ep", 2)[1]
+        assert placement(mesh.client)["sizes"]["ffn_ep"] == 1
+        monkeypatch.setenv("AFMESH_ATTENTION", "5")  # as where a mesh was started with it
+        assert "runs with --attention 1 --ffn-ep 1 " in scale(mesh.client, "--ffn-ep", 1, "--timeout", 20)[1]
 
 
 @pytest.mark.gpu

@@ -19,9 +19,11 @@ MAX_WORKERS = 4096
 _EPLB_WITHOUT_EFFECT = "use_async", "policy", "communicator", "log_balancedness_interval"
 
 
-def flag(default: Any, help: str, *, secret: bool = False, **limits: float) -> Any:
+def flag(default: Any, help: str, *, secret: bool = False, has_variable: bool = True, **limits: float) -> Any:
     """A setting. `limits` are `min` and `max`; a secret stays out of logs."""
-    return field(default=default, repr=not secret, metadata={"help": help, "limits": limits})
+    return field(
+        default=default, repr=not secret, metadata={"help": help, "limits": limits, "has_variable": has_variable}
+    )
 
 
 def _check_secret(name: str, secret: str | None) -> None:
@@ -76,7 +78,10 @@ class LayoutConfig:
     ffn_replicas: int = flag(1, "FFN workers for each shard.", min=1)
     colocated: bool = flag(False, "Run the FFN inside the attention workers: the baseline for measurements.")
     ffn_gpu_share: float | None = flag(
-        None, "Share of the experts on GPUs; a last shard on a CPU has the rest. Default: what fits.", min=0, max=1
+        None,
+        "Share of the experts on GPUs; a last shard on a CPU has the rest. In serve, by default what fits.",
+        min=0,
+        max=1,
     )
     enable_eplb: bool = flag(False, "Move and copy experts between shards, by their load.")
     eplb_config: str | None = flag(None, "Settings for that, as JSON: window_size, step_interval and others.")

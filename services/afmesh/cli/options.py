@@ -36,7 +36,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             info = typer.Option(
                 f"--{name}/--no-{name}" if setting.default is True else f"--{name}",
                 help=setting.metadata["help"],
-                envvar=variable(setting.name),
+                envvar=variable(setting.name) if setting.metadata["has_variable"] else None,
                 rich_help_panel=group.__doc__.partition(".")[0],
                 **setting.metadata["limits"],
             )

@@ -30,9 +30,16 @@ class ScaleConfig:
     """The mesh, and its new sizes."""
 
     url: str = flag("http://127.0.0.1:8000", "One of its routers, with or without /v1.")
-    attention: int | None = flag(None, "Attention workers. Default: as now.", min=1, max=MAX_WORKERS)
-    ffn_ep: int | None = flag(None, "Ways to divide the experts. Default: as now.", min=1, max=MAX_WORKERS)
-    ffn_replicas: int | None = flag(None, "FFN workers for each shard. Default: as now.", min=1, max=MAX_WORKERS)
+    # The variables of these names hold the sizes that the mesh started with.
+    attention: int | None = flag(
+        None, "Attention workers. Default: as now.", has_variable=False, min=1, max=MAX_WORKERS
+    )
+    ffn_ep: int | None = flag(
+        None, "Ways to divide the experts. Default: as now.", has_variable=False, min=1, max=MAX_WORKERS
+    )
+    ffn_replicas: int | None = flag(
+        None, "FFN workers for each shard. Default: as now.", has_variable=False, min=1, max=MAX_WORKERS
+    )
     mesh_token: str | None = flag(None, "Not needed by the mesh's own user on the registry's host.", secret=True)
     timeout: float = flag(600.0, "Seconds to wait without progress. 0 sets the sizes and does not wait.", min=0)
 

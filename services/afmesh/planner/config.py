@@ -115,7 +115,7 @@ class PlanConfig:
         prompt, context = self.input_len, self.context
         output = self.output_len or (max(context * _OUTPUT // _CONTEXT, 1) if context else _OUTPUT)
         if context and prompt is not None and not self.output_len:
-            output = max(min(output, 2 * (context - prompt)), 1)
+            output = max(min(output, 2 * (context - prompt)), 2)
         if prompt is None:
             prompt = max(context - output // 2, 1) if context else _CONTEXT - _OUTPUT // 2
         if not context:

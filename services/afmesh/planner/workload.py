@@ -39,6 +39,11 @@ class Workload:
         return cls(spec, context, dtype, kv_dtype, fp8_frames, prompt, output, config.max_num_batched_tokens)
 
     @property
+    def longest(self) -> int:
+        """A sequence's length at its end, where that is known."""
+        return self.context + bool(self.prompt) * (self.output - self.output // 2)
+
+    @property
     def cached_prefix(self) -> int:
         return self.context - self.prompt - self.output // 2
 

@@ -45,14 +45,20 @@ class Scaler:
         async with self._one_at_a_time:
             wanted = sizes_of(self._roster.config)
             wanted.MergeFrom(asked)
+            wanted.ffn_ep += bool(asked.ffn_ep and self._roster.config.ffn_gpu_share)  # the CPU's set
             if wanted != sizes_of(self._roster.config):
                 if refusal := self._impossible(wanted) or await self._shortfall(wanted):
-                    log.warning("refused to resize to %s: %s", _flags(wanted), refusal)
+                    log.warning("refused to resize to %s: %s", _flags(self._as_flags(wanted)), refusal)
                     return Scaling(refusal=refusal)
-                log.info("resizing to %s", _flags(wanted))
+                log.info("resizing to %s", _flags(self._as_flags(wanted)))
                 self._roster.arranger.resize(wanted)
                 self._changed()
         return self._progress()
+
+    def _as_flags(self, sizes: Sizes) -> Sizes:
+        """`--ffn-ep` does not count the set of a CPU beside the GPUs."""
+        sets = sizes.ffn_ep - bool(self._roster.config.ffn_gpu_share)
+        return Sizes(attention=sizes.attention, ffn_ep=sets, ffn_replicas=sizes.ffn_replicas)
 
     def _impossible(self, wanted: Sizes) -> str:
         config = self._roster.config
@@ -98,7 +104,7 @@ class Scaler:
         if self._launched and too_many and not (waiting_for or arranger.layers_left):
             waiting_for = "surplus workers to stop"
         return Scaling(
-            sizes=sizes_of(config), layers=self._roster.spec.layers, layers_left=arranger.layers_left,
+            sizes=self._as_flags(sizes_of(config)), layers=self._roster.spec.layers, layers_left=arranger.layers_left,
             waiting_for=waiting_for, surplus=[member.id for member in spare],
         )  # fmt: skip
 

@@ -66,6 +66,7 @@ class Command(TyperCommand):
 
     def _gather(self, line: sources.CommandLine, known: sources.Known) -> sources.Settings:
         unread = line.settings.keys() | (self.further.keys() & {"device"})  # AFMESH_DEVICE is meant for the workers
+        unread |= {own.opts[0][2:] for own in self.params if own.opts[0].startswith("--") and not own.envvar}
         variables = sources.read_variables({name: takes for name, takes in known.items() if name not in unread})
         given = variables | line.settings
         filed = sources.read_config(given["config"][0], known) if "config" in given else {}

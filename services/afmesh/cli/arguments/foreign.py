@@ -39,7 +39,7 @@ FOREIGN = {
     **_no_effect(
         "it is always on", "enable-request-id-headers enable-prompt-tokens-details exclude-tools-when-tool-choice-none"
     ),
-    **_no_effect("requests are always served by their priority, and equals by their arrival", "scheduling-policy="),
+    **_no_effect("requests are always served by their priority, and equals take turns", "scheduling-policy="),
     **_no_effect("running requests always get 30 s to finish, unless a second signal comes", "shutdown-timeout="),
     **_no_effect("gRPC is always served, on --grpc-port, with afmesh's own service", "grpc"),
     **_no_effect(

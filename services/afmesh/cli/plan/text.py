@@ -6,6 +6,7 @@ from afmesh.cli.terminal import open_console, plain, table_of
 from afmesh.planner.prediction.predictor import Predictor
 
 _WIDE_COLUMNS = 118
+_BETWEEN_TOKENS = "ms a\ntoken"
 _LIMITS = {
     "attention": "attention",
     "ffn": "FFN",
@@ -34,7 +35,7 @@ def _cells(row: dict[str, Any], wide: bool, tuned: bool) -> dict[str, object]:
         "layout": row["layout"] if wide else row["layout"].replace(" attention + ", "A+").replace(" FFN", "F"),
         "micro-\nbatches": row["microbatches"],
         "seqs a\nworker": row["max_num_seqs"],
-        "ms a\ntoken": f"{row['step_ms']:,.1f}",
+        _BETWEEN_TOKENS: f"{row['step_ms']:,.1f}",
         "first\ntoken": row["ttft_ms"] and f"{row['ttft_ms']:,.0f}",
         "tokens/s\na GPU": _rate(row),
         "$/M\ntokens": "-" if cost is None else f"{cost:,.3f}",
@@ -69,6 +70,8 @@ def show(report: dict[str, Any], predictor: Predictor) -> None:
     console.print(plain(report["model"], "bold"), *map(plain, _question(predictor)), sep="\n", end="\n\n")
     wide, tuned = console.width >= _WIDE_COLUMNS, report["software"] == "tuned"
     if rows := [_cells(row, wide, tuned) for row in (*report["split"], *report["colocated"])]:
+        if report["input_len"] and report["output_len"] == 1:
+            rows = [row | {_BETWEEN_TOKENS: "-"} for row in rows]
         table = table_of(tuple(rows[0]), (tuple(row.values()) for row in rows), "right")
         for index, column in enumerate(table.columns):
             column.no_wrap = index > 0

@@ -44,7 +44,9 @@ def _largest_shard(spec: ModelSpec, ep: int, tp: int, pp: int) -> Shard:
 
 
 def pool_bytes(work: Workload, device: Device, shape: Shape, sequences: int) -> int:
-    return work.cache.needed(sequences, step_tokens(work, device, shape, sequences), work.context)
+    """Sequences have the mean length together, but one alone must fit to its end."""
+    together = work.cache.needed(sequences, step_tokens(work, device, shape, sequences), work.context)
+    return max(together, work.cache.least(work.longest)) if sequences else together
 
 
 def split_memory(work: Workload, cluster: Cluster, shape: Split) -> list[DeviceMemory]:

@@ -153,8 +153,12 @@ class Prediction:
         return self.shape.meshes if isinstance(self.shape, Split) else self.shape.copies
 
     @property
+    def places(self) -> int:
+        return self.copies * self.shape.attention * self.sequences
+
+    @property
     def tokens_per_s(self) -> float:
-        return self.copies * self.shape.attention * self.sequences * self.steady.duty / self.steady.step
+        return self.places * self.steady.duty / self.steady.step
 
     @property
     def tokens_per_s_per_gpu(self) -> float:

@@ -12,7 +12,6 @@ from afmesh.spec.sizes import MAX_ROWS
 
 MAX_LOAD = 0.8  # of the room for prompts. Past it, their queue grows steeply
 _BUDGET_UNIT = 256
-_SPARE_DEVIATIONS = 2  # with so many places to spare, about one request in forty has to wait for one
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
 
@@ -32,12 +31,6 @@ def with_budgets(work: Workload, device: Device, shapes: list[AnyShape]) -> list
         return shapes
     usual = EngineConfig().step_tokens(device.on_gpu)
     return shapes + [replace(own, least_tokens=4 * usual) for own in shapes if work.prompt > usual / own.microbatches]
-
-
-def sustained(requests_per_s: float, places: int) -> float:
-    """The rate of random arrivals that a deployment bears, if it ends `requests_per_s` with all its places taken."""
-    half = _SPARE_DEVIATIONS / 2
-    return requests_per_s * (math.sqrt(half**2 + places) - half) ** 2 / places
 
 
 @dataclass(frozen=True)

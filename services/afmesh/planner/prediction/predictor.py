@@ -1,22 +1,25 @@
 """Predicts one deployment at one batch size: its step time, its memory, its price and what limits it."""
 
 import functools
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.memory import DeviceMemory, beside_cpu_memory, colocated_memory, split_memory
 from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Limit, Prediction, Shape, Split, SteadyState
-from afmesh.planner.deployment.traffic import MAX_LOAD, Mix, step_tokens, sustained
+from afmesh.planner.deployment.traffic import MAX_LOAD, Mix, step_tokens
 from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.prediction.beside_cpu import beside_cpu_steady_state
 from afmesh.planner.prediction.colocated import colocated_steady_state, device_of
 from afmesh.planner.prediction.estimate import Estimate
+from afmesh.planner.prediction.places import bearable_load
 from afmesh.planner.simulation.mesh import simulate, simulated_frames
 from afmesh.planner.workload import Workload
 from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
 _SATURATED = 0.75  # if nothing is that busy, lanes spend their time waiting for replies
+_LEAST_SLACK = 0.01  # of --ttft-ms, for the wait for a place. A deployment that is not quite full makes up for it
 
 
 class Predictor:
@@ -66,8 +69,14 @@ class Predictor:
 
     def requests_per_s(self, prediction: Prediction) -> float:
         """That arrive at random, and nearly always find a place."""
-        places = prediction.copies * prediction.shape.attention * prediction.sequences
-        return sustained(prediction.tokens_per_s / self.work.output, places)
+        places, target = prediction.places, self.config.ttft_ms
+        seconds = places * self.work.output / prediction.tokens_per_s  # that a request holds its place
+        slack = (
+            max(target / 1000 - (prediction.steady.first_token or 0), _LEAST_SLACK * target / 1000)
+            if target
+            else math.inf
+        )
+        return bearable_load(places, seconds, slack) / seconds
 
     def device(self, shape: Shape) -> Device:
         """That attention runs on."""

@@ -28,25 +28,29 @@ class Plan:
         baselines = with_budgets(work, cluster.attention, list(colocated_shapes(work, cluster, predictor.gpus)))
         copies = [shape for shape in baselines if shape.runs_in_afmesh]
         asked, self._split, self._sharded = Search(predictor, config.max_num_seqs), SearchResult([]), SearchResult([])
+        kinds = 1 + (cluster.mixed and bool(config.request_rate))  # the cheaper kind of GPU may not bear the rate
         if config.colocated:
             self._replicated = asked.best(
-                [replace(shape, microbatches=config.microbatches or 1) for shape in copies], 1
+                [replace(shape, microbatches=config.microbatches or 1) for shape in copies], kinds
             )
         else:
             self._split = asked.best(split_shapes(work, cluster, config, predictor.gpus), _SHOWN)
-            self._replicated = Search(predictor, None).best(copies, 1)  # a baseline finds its own batch
+            self._replicated = Search(predictor, None).best(copies, kinds)  # a baseline finds its own batch
             if sharded := [shape for shape in baselines if not shape.runs_in_afmesh]:
                 self._sharded = Search(predictor, None).best(sharded, 1)
         self.split = self._split.best
         self.colocated = sorted(self._replicated.best + self._sharded.best, key=predictor.score, reverse=True)
         self.ranked = sorted(self.colocated + self.split, key=predictor.score, reverse=True)
-        self.started = next((found for found in self.ranked if found.shape.runs_in_afmesh), None)
+        runs, rate = [found for found in self.ranked if found.shape.runs_in_afmesh], config.request_rate or 0
+        self.started = max(runs, key=lambda found: min(self._bears(found), rate), default=None)  # the first of equals
+
+    def _bears(self, prediction: Prediction) -> float:
+        return self.predictor.requests_per_s(prediction) if self.predictor.meets_target(prediction) else 0.0
 
     @property
     def requests_per_s(self) -> float:
-        """That the best of afmesh's deployments bears within the targets."""
-        started, predictor = self.started, self.predictor
-        return predictor.requests_per_s(started) if started and predictor.meets_target(started) else 0.0
+        """That the commands bear within the targets."""
+        return self._bears(self.started) if self.started else 0.0
 
     def batch_sweep(self, chosen: Prediction) -> list[Prediction]:
         """The same deployment at smaller and larger batches, for a curve of throughput against latency."""
@@ -77,8 +81,13 @@ class Plan:
         lines = [f"# {self.describe(started.shape)}", *commands(model, today.predictor, started)] if started else []
         said = notes(today.predictor, started, today._replicated)
         said += beside_cpu_notes(model, today.predictor, today._split, started)
+        why_none = today._split.why_none or today._replicated.why_none
         if today is not self and self.ranked:
-            said.insert(0, tuned_note(started, today._split.why_none or today._replicated.why_none))
+            said.insert(0, tuned_note(started, why_none))
+        elif self.ranked and not started:
+            said.insert(
+                0, f"afmesh itself has no deployment that meets the targets, so there are no commands: {why_none}."
+            )
         return {
             "model": model,
             "gpu": cluster.attention.name,
@@ -102,12 +111,13 @@ class Plan:
     def _demand(self) -> dict[str, Any] | None:
         if not (rate := self.predictor.config.request_rate):
             return None
-        found = self._at_rate(self.started) if self.started and rate <= self.requests_per_s else None
+        predictor, started = self.predictor, self.started
+        found = at_rate(predictor, started, rate) if started and rate <= self.requests_per_s else None
         return {
             "request_rate": rate,
-            "met": found is not None,
+            "met": found is not None and predictor.work.longest <= predictor.work.spec.max_positions,
             "requests_per_s": self.requests_per_s,
-            "text": demand_text(self.predictor, rate, self.requests_per_s, found),
+            "text": demand_text(predictor, started, self.requests_per_s, found),
         }
 
     def _at_rate(self, prediction: Prediction) -> AtRate | None:

@@ -7,7 +7,7 @@ from afmesh.planner.report.commands import commands, needed_utilization
 from afmesh.planner.search.best_first import SearchResult
 from afmesh.planner.search.demand import AtRate
 
-_ROUTER_TOKENS_PER_S = 17_000  # as benchmarks.router measures it
+_ROUTER_TOKENS_PER_S = 19_000  # as benchmarks.router measures it
 _FFN_LIMITS = {
     "cpu_bandwidth": "the CPU's memory bandwidth",
     "cpu_arithmetic": "the CPU's arithmetic",
@@ -55,20 +55,29 @@ def _margin(predictor: Predictor, winner: Prediction, loser: Prediction | None, 
     return f"it gives {ratio:.2f} times the tokens for each {'dollar' if predictor.by_price else 'GPU'}"
 
 
-def demand_text(predictor: Predictor, rate: float, capacity: float, found: AtRate | None) -> str:
-    gpus = (
-        f"{predictor.gpus:,} x {predictor.cluster.attention.name}"
-        if not predictor.cluster.mixed
-        else f"{predictor.gpus:,} GPUs"
-    )
+def demand_text(predictor: Predictor, started: Prediction | None, capacity: float, found: AtRate | None) -> str:
+    work, rate, gpus = predictor.work, _number(predictor.config.request_rate or 0), _rented(predictor, started)
     if found is None:
-        borne = f"bears {capacity:,.3g}" if capacity else "has no deployment that meets the targets"
-        return f"Not enough for {rate:g} requests a second: on {gpus}, afmesh {borne}."
-    first = f", and the first {found.first_token * 1000:,.0f} ms" if found.first_token else ""
-    return (
-        f"Enough for {rate:g} requests a second: on {gpus}, afmesh bears {capacity:,.3g}. At {rate:g}, a token takes "
-        f"{found.step * 1000:,.1f} ms{first}."
-    )
+        borne = f"bears {_number(capacity)}" if capacity else "has no deployment that meets the targets"
+        return f"Not enough for {rate} requests a second: on {gpus}, afmesh {borne}."
+    if work.longest > work.spec.max_positions:
+        return f"{gpus} would bear {rate} requests a second, if the model had {work.longest:,} positions."
+    times = {"a token takes": work.output > 1 and found.step, "the first token takes": found.first_token}
+    taken = " and ".join(f"{words} {_number(seconds * 1000)} ms" for words, seconds in times.items() if seconds)
+    said = f"Enough for {rate} requests a second: on {gpus}, afmesh bears {_number(capacity)}."
+    return said + f" At {rate}, {taken}." * bool(taken)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _rented(predictor: Predictor, started: Prediction | None) -> str:
+    cluster, gpus, shape = predictor.cluster, predictor.gpus, started and started.shape
+    if cluster.mixed and isinstance(shape, Split):
+        ffn = shape.meshes * shape.ffn_workers
+        return f"{gpus - ffn:,} x {cluster.attention.name} and {ffn:,} x {cluster.ffn.name}"
+    return f"{gpus:,} x {(predictor.device(shape) if shape else cluster.attention).name}"
 
 
 def tuned_note(today: Prediction | None, why_none: str) -> str:
@@ -91,7 +100,7 @@ def notes(predictor: Predictor, started: Prediction | None, replicated: SearchRe
         lines.append("The calibration did not time prompts, so their attention is estimated. Pass --calibrate.")
     if work.spec.quantization.has_packed and not cluster.calibrated:
         lines.append("The speed of the 4-bit kernels is assumed. Pass --calibrate on a GPU to measure it.")
-    if work.context + bool(work.prompt) * (work.output - work.output // 2) > work.spec.max_positions:
+    if work.longest > work.spec.max_positions:
         lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such requests.")
     for device in (cluster.attention, cluster.ffn)[: 1 + cluster.mixed]:
         kernels = {own.kernel: own.name for own in work.spec.quantization.formats}

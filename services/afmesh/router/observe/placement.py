@@ -28,7 +28,11 @@ def describe_placement(mesh: Membership) -> Json | None:
         "settled": not left and not waiting_for,
         "layers_left": left,
         "waiting_for": waiting_for,
-        "sizes": {"attention": config.attention, "ffn_ep": config.ffn_ep, "ffn_replicas": config.ffn_replicas},
+        "sizes": {
+            "attention": config.attention,
+            "ffn_ep": config.ffn_ep - bool(config.ffn_gpu_share),
+            "ffn_replicas": config.ffn_replicas,
+        },
         "shards": [{"shard": shard.index, "set": shard.ep_rank, "holds": shard.holds} for shard in placement.shards],
     }
 

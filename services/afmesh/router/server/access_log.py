@@ -14,7 +14,7 @@ log = logging.getLogger("afmesh.access")
 
 ID_HEADER = "x-request-id"
 _ID = re.compile(r"[ -~]{1,200}")  # what a header, gRPC's metadata and a span can all carry
-_POLLED = ("/health", "/metrics", "/ui/state")
+_POLLED = ("/health", "/metrics", "/ui/state", "/mesh/scale")  # the registry logs each resizing
 _MAX_ROUTE = 200
 _CLIENT_LEFT = 499  # as nginx has it
 _TRACE = 5  # uvicorn's level below DEBUG
