@@ -20,6 +20,7 @@ from afmesh.spec.placement import Placement, gpu_experts
 from afmesh.spec.shards import check_layout
 from benchmarks.plan import DEEPSEEK_V3
 from benchmarks.shapes import EXPERT_BYTES, QWEN3_30B_A3B, SPEC
+from support import plans
 from support.surface import RELEASED
 
 GIB = 2**30
@@ -32,19 +33,14 @@ DENSE = {key: value for key, value in QWEN3_30B_A3B.items() if "expert" not in k
 
 @pytest.fixture
 def model(tmp_path):
-    def write(config=QWEN3_30B_A3B):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return str(tmp_path)
-
-    return write
+    return lambda config=QWEN3_30B_A3B: plans.write_config(tmp_path, config)
 
 
 @pytest.fixture
 def run(model, tmp_path):
     def invoke(flags="", config=QWEN3_30B_A3B, gib=24):
         (path := tmp_path / "own.toml").write_text(f"[gpus.h100]\nmemory_gib = {gib}")
-        arguments = ["plan", model(config), "--hardware", str(path), "--gpus", "1", *shlex.split(flags)]
-        return CliRunner().invoke(app, arguments, env={"TYPER_USE_RICH": "0"})
+        return plans.run(model(config), f"--hardware {shlex.quote(str(path))} --gpus 1 {flags}")
 
     return invoke
 

@@ -8,14 +8,14 @@ from afmesh.cli.terminal import plain
 from afmesh.client.config import ScaleConfig
 from afmesh.client.http import ServerError
 from afmesh.client.scaling import arrived, scale
+from afmesh.membership.sizes import spell
 from afmesh.v1.registry_pb2 import Scaling
 
 _LINE_SECONDS = 1.0  # between two counts of layers
 
 
 def _line(state: Scaling) -> str:
-    sizes = state.sizes
-    flags = f"--attention {sizes.attention} --ffn-ep {sizes.ffn_ep} --ffn-replicas {sizes.ffn_replicas}"
+    flags = spell(state.sizes)
     if arrived(state):
         return f"The mesh runs with {flags}." + f" You can stop {', '.join(state.surplus)}." * bool(state.surplus)
     moved = f"{state.layers - state.layers_left} of {state.layers} layers are divided anew" * bool(state.layers_left)

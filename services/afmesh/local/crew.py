@@ -7,6 +7,7 @@ from typing import NamedTuple
 from afmesh.local.config import ServeConfig
 from afmesh.membership.holders import surplus
 from afmesh.membership.settling import behind
+from afmesh.membership.sizes import as_flags, sizes_of
 from afmesh.runtime import hardware
 from afmesh.runtime.config import LayoutConfig
 from afmesh.runtime.hardware import Gpu
@@ -27,8 +28,8 @@ class Hand(NamedTuple):
 
 
 def layout_of(config: MeshConfig, before: LayoutConfig) -> LayoutConfig:
-    sets = config.ffn_ep - before.beside_cpu
-    return replace(before, attention=config.attention, ffn_ep=sets, ffn_replicas=config.ffn_replicas)
+    flags = as_flags(sizes_of(config), config)
+    return replace(before, attention=flags.attention, ffn_ep=flags.ffn_ep, ffn_replicas=flags.ffn_replicas)
 
 
 @dataclass(frozen=True)

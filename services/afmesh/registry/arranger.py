@@ -10,16 +10,13 @@ import numpy as np
 
 from afmesh.membership.holders import kept_shards
 from afmesh.membership.settling import layers_left, obstacle
+from afmesh.membership.sizes import sizes_of
 from afmesh.registry.balancing import spare_experts
 from afmesh.registry.resizing import resized, toward
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.placement import Held, Placement, covers, from_bits, to_bits
 from afmesh.spec.shards import layout_limits
 from afmesh.v1.registry_pb2 import Arrangement, Member, MeshConfig, Sizes
-
-
-def sizes_of(config: MeshConfig) -> Sizes:
-    return Sizes(attention=config.attention, ffn_ep=config.ffn_ep, ffn_replicas=config.ffn_replicas)
 
 
 class Arranger:

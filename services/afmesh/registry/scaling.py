@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 
 from afmesh.membership.holders import kept_shards, surplus
 from afmesh.membership.settling import obstacle
+from afmesh.membership.sizes import as_flags, sizes_of, spell
 from afmesh.membership.survey import survey
-from afmesh.registry.arranger import sizes_of
 from afmesh.registry.room import shortfall
 from afmesh.registry.roster import Roster
 from afmesh.runtime import hardware, network
@@ -43,22 +43,18 @@ class Scaler:
     async def scale(self, asked: Sizes) -> Scaling:
         await self.recovered.wait()
         async with self._one_at_a_time:
-            wanted = sizes_of(self._roster.config)
+            wanted = sizes_of(config := self._roster.config)
             wanted.MergeFrom(asked)
-            wanted.ffn_ep += bool(asked.ffn_ep and self._roster.config.ffn_gpu_share)  # the CPU's set
-            if wanted != sizes_of(self._roster.config):
+            wanted.ffn_ep += bool(asked.ffn_ep and config.ffn_gpu_share)  # the CPU's set
+            if wanted != sizes_of(config):
+                flags = spell(as_flags(wanted, config))
                 if refusal := self._impossible(wanted) or await self._shortfall(wanted):
-                    log.warning("refused to resize to %s: %s", _flags(self._as_flags(wanted)), refusal)
+                    log.warning("refused to resize to %s: %s", flags, refusal)
                     return Scaling(refusal=refusal)
-                log.info("resizing to %s", _flags(self._as_flags(wanted)))
+                log.info("resizing to %s", flags)
                 self._roster.arranger.resize(wanted)
                 self._changed()
         return self._progress()
-
-    def _as_flags(self, sizes: Sizes) -> Sizes:
-        """`--ffn-ep` does not count the set of a CPU beside the GPUs."""
-        sets = sizes.ffn_ep - bool(self._roster.config.ffn_gpu_share)
-        return Sizes(attention=sizes.attention, ffn_ep=sets, ffn_replicas=sizes.ffn_replicas)
 
     def _impossible(self, wanted: Sizes) -> str:
         config = self._roster.config
@@ -104,8 +100,8 @@ class Scaler:
         if self._launched and too_many and not (waiting_for or arranger.layers_left):
             waiting_for = "surplus workers to stop"
         return Scaling(
-            sizes=self._as_flags(sizes_of(config)), layers=self._roster.spec.layers, layers_left=arranger.layers_left,
-            waiting_for=waiting_for, surplus=[member.id for member in spare],
+            sizes=as_flags(sizes_of(config), config), layers=self._roster.spec.layers,
+            layers_left=arranger.layers_left, waiting_for=waiting_for, surplus=[member.id for member in spare],
         )  # fmt: skip
 
     async def listen_locally(self, registry_id: str) -> asyncio.AbstractServer:
@@ -124,7 +120,3 @@ class Scaler:
             else:
                 answer = Scaling(refusal="this mesh is another user's, so resizing it takes the mesh token")
             writer.write(answer.SerializeToString())
-
-
-def _flags(sizes: Sizes) -> str:
-    return f"--attention {sizes.attention} --ffn-ep {sizes.ffn_ep} --ffn-replicas {sizes.ffn_replicas}"

@@ -83,7 +83,7 @@ def _add_monitoring(router: APIRouter, frontend: Frontend) -> None:
 
     @router.get("/mesh")
     async def mesh(experts: bool = False) -> dict[str, Any]:
-        report = await status.report() if experts else {}
+        report = (await status.summary())[0] if experts else {}
         return {
             "members": [describe(member) for member in frontend.mesh.view.members],
             "placement": report.get("placement") or describe_placement(frontend.mesh),

@@ -14,11 +14,7 @@ from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
 _MAX_SHAPES, _MIN_SHAPES = 20, 3  # that are simulated
 _FRAME_BUDGET = 200_000  # summed over a search's simulations: a few seconds
-_ESTIMATE_SLACK = {
-    Split: 0.04,
-    BesideCpu: 0.0,
-    Colocated: 0.0,
-}  # share of --tpot-ms by which an estimate may be too slow
+_ESTIMATE_SLACK = 0.04  # share of --tpot-ms by which the estimate of a simulated shape may be too slow
 _MIN_RELATIVE_SCORE = 0.25  # a deployment that scores less, relative to the best, is not shown
 _MARGIN = 0.005  # share of --tpot-ms by which each further simulation of a shape aims lower
 _GIB = 2**30
@@ -109,7 +105,7 @@ class Search:
         correction = (
             predictor.latency(tries[-1].steady) - estimate(tries[-1].sequences)
             if tries
-            else -_ESTIMATE_SLACK[type(shape)] * predictor.tpot
+            else -_ESTIMATE_SLACK * (type(shape) is Split) * predictor.tpot
         )
         if not (index := bisect_right(sizes, predictor.tpot * (1 - len(tries) * _MARGIN) - correction, key=estimate)):
             return None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from afmesh.membership.client import Membership
 from afmesh.membership.settling import layers_left, obstacle
+from afmesh.membership.sizes import as_flags, sizes_of
 from afmesh.membership.survey import Survey, expert_load, imbalance
 from afmesh.spec.placement import COMMON, Placement
 
@@ -21,18 +22,14 @@ _HOTTEST = 5
 def describe_placement(mesh: Membership) -> Json | None:
     if (config := mesh.config).colocated:
         return None
-    placement = mesh.placement
+    placement, flags = mesh.placement, as_flags(sizes_of(config), config)
     left, waiting_for = layers_left(config, placement), obstacle(list(mesh.view.members), config, placement)
     return {
         "number": placement.number,
         "settled": not left and not waiting_for,
         "layers_left": left,
         "waiting_for": waiting_for,
-        "sizes": {
-            "attention": config.attention,
-            "ffn_ep": config.ffn_ep - bool(config.ffn_gpu_share),
-            "ffn_replicas": config.ffn_replicas,
-        },
+        "sizes": {"attention": flags.attention, "ffn_ep": flags.ffn_ep, "ffn_replicas": flags.ffn_replicas},
         "shards": [{"shard": shard.index, "set": shard.ep_rank, "holds": shard.holds} for shard in placement.shards],
     }
 

@@ -64,11 +64,15 @@ class Status:
         held = Counter(member.shard for member in self._mesh.members("ffn", "ready", "draining"))
         return {shard.index: held[shard.index] for shard in self._shards}
 
-    async def report(self, first: int = 0) -> Json:
-        """Returns with the next survey. The timeline shows the attention workers from number `first` on."""
+    async def summary(self) -> tuple[Json, Survey]:
+        """Returns with the next survey, which all who ask meanwhile share."""
         if self._measuring is None or self._measuring.done():
             self._measuring = asyncio.ensure_future(self._measure())
-        summary, found = await asyncio.shield(self._measuring)
+        return await asyncio.shield(self._measuring)
+
+    async def report(self, first: int = 0) -> Json:
+        """The next summary, and a timeline that shows the attention workers from number `first` on."""
+        summary, found = await self.summary()
         senders = [member["id"] for member in summary["members"] if member["role"] == "attention"]
         recent = await asyncio.to_thread(timeline, found, self._mesh.config.colocated, senders, first)
         return summary | {"timeline": recent}
