@@ -61,12 +61,13 @@ def paged_batch(sequences, context, new=1):
         count=arange(1) + sequences * new,
         positions=positions.repeat(sequences),
         slots=(pages[:, positions // PAGE] * PAGE + positions % PAGE).flatten(),
+        owners=arange(sequences).repeat_interleave(new),
         starts=arange(sequences + 1) * new,
         lengths=arange(sequences) * 0 + context,
         page_starts=arange(sequences) * (context // PAGE),
         pages=pages.flatten(),
         decodes=sequences if new == 1 else 0,
-        longest_chunk=new,
+        prefills=0 if new == 1 else sequences,
     )
 
 

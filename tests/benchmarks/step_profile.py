@@ -43,7 +43,7 @@ def main(name="qwen3-30b-a3b"):
 
     def step(scheduler, eager=False):
         plan = scheduler.plan(0)
-        launched = exhaust(runner.launch(plan, 0 if eager else runner.graph_size(plan)))
+        launched = exhaust(runner.launch(plan, None if eager else runner.graph_for(plan)))
         torch.cuda.synchronize()
         scheduler.apply(plan, launched.sampled.tolist())
 

@@ -31,7 +31,7 @@ def test_rules_keep_the_graphs(client):
     client.complete([5, 6], 50, **logits.KINDS[-1])
     client.wait_idle()
     gained = client.metrics() - before
-    assert gained["attention_graph_steps_total"] == gained["attention_steps_total"] - 1 == 49
+    assert gained["attention_graph_steps_total"] == gained["attention_steps_total"] == 50
 
 
 def test_a_wide_grammar_whose_masks_are_made_beside_the_steps(client, model):

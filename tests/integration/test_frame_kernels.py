@@ -68,8 +68,8 @@ def test_each_choice_reaches_one_holder_and_comes_back_summed(checkpoint, dtype,
     for step, ep in enumerate(sets, TURNS - 2):
         lane.tables.switch(placement := scattered(spec, ep, tp, seed=step))
         frames.send(routed, ints([real]), ints([step]), label(0, 2), to, row)
+        assert not to.counts.any()  # which waits for the device
         assert lane.words[ANSWERED] == 0
-        assert not to.counts.any()
         sizes = (lane.words[BELLS : BELLS + ep * tp] - label(step, 2)).tolist()
         assert all(0 <= size < 1 << LAYER_SHIFT for size in sizes)
         taken = 0

@@ -9,6 +9,7 @@ import torch
 from afmesh.kernels import fp8
 from afmesh.kernels.rows import routed_buffers
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.gpu import Gpu
 from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, Rotary, Routed, Sampling
 from afmesh.spec.model import SWIGLU, Activation, Gating
 from afmesh.spec.rows import RowFormat
@@ -87,6 +88,8 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
     [
         (6, 2, 24, 0, False, [(70, 1), (1, 1), (16, 1)], 1),
         (6, 2, 24, 0, False, [(33, 1), (50, 20), (5, 5)], 0),
+        (6, 2, 24, 0, False, [(33, 1), (9, 1), (2, 2), (50, 20), (11, 11), (64, 32), (5, 3)], 3),
+        (11, 11, 16, 0, False, [(40, 35), (2, 2)], 1),
         (2, 2, 16, 0, False, [(130, 1)], 0),
         (4, 1, 16, 0, False, [(3 + index, 1) for index in range(17)], 0),
         (3, 1, 16, 0, False, [(30 + index, 1) for index in range(7)], 0),
@@ -94,7 +97,7 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
         (6, 1, 52, 40, False, [(70, 1), (50, 20)], 0),
         (70, 1, 48, 32, True, [(40, 1), (3, 2)], 0),
         pytest.param(32, 4, 128, 0, False, [(1 + 61 * index, 1) for index in range(70)], 10, marks=gpu),
-        pytest.param(32, 4, 128, 0, False, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 0, marks=gpu),
+        pytest.param(32, 4, 128, 0, False, [(4000, 1), (2500, 700), (333, 333), (40, 2)], 3, marks=gpu),
         pytest.param(64, 1, 256, 0, True, [(1 + 5 * index, 1) for index in range(120)], 3, marks=gpu),
         pytest.param(9, 3, 64, 0, False, [(900, 1), (600, 300)], 0, marks=gpu),
         *(
@@ -113,6 +116,18 @@ def test_attend(dtype, heads, kv_heads, dim, rank, narrow, sequences, padding):
     cache, count, scale = cache.to(fp8.DTYPE if narrow else dtype), int(batch.count), 2 * dim**-0.5
     expected = REFERENCE.attend(q.float().contiguous(), cache.float(), batch, scale, rank or dim)
     assert_close(TRITON.attend(q, cache, batch, scale, rank or dim)[:count], expected[:count])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "more", "value", "new", "length"),
+    [(3, 24, 12, 40, 37, 70), (9, 16, 8, 16, 2, 2)]
+    + [pytest.param(20, dim, 64, value, 700, 1500, marks=gpu) for dim, value in ((128, 128), (192, 256))],
+)
+def test_attend_expanded(dtype, heads, dim, more, value, new, length):
+    q, expanded = randn(new, heads + 1, dim + more, dtype=dtype)[:, 1:], randn(heads, length, dim + value, dtype=dtype)
+    rotary_keys, scale = randn(length, 32 + more, dtype=dtype)[:, 32:], 2 * dim**-0.5
+    expected = REFERENCE.attend_expanded(q.float(), expanded.float(), rotary_keys.float(), scale)
+    assert_close(TRITON.attend_expanded(q, expanded, rotary_keys, scale), expected)
 
 
 @pytest.mark.parametrize(
@@ -196,13 +211,18 @@ def random_routed(tokens, hidden, experts, top_k, dtype):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),
-    [(1, 96, 80, 7, 2), (37, 96, 80, 3, 2), (9, 64, 24, 8, 3)]
+    [(1, 96, 80, 7, 3), (37, 96, 80, 3, 2), (9, 64, 24, 8, 3)]
     + [pytest.param(tokens, 2048, 768, 128, 8, marks=gpu) for tokens in (1, 64, 256, 600, 2100)]
     + [pytest.param(tokens, 2880, 2880, 9, 4, marks=gpu) for tokens in (20, 600)],
 )
 def test_experts(dtype, tokens, hidden, width, experts, top_k):
     routed = random_routed(tokens, hidden, experts, top_k, dtype)
-    routed.experts[1::4, 0] = -1
+    routed.experts[::4, 0] = -1
+    check_experts(routed, experts, width)
+
+
+def check_experts(routed, experts, width):
+    hidden, dtype = routed.hidden.shape[1], routed.hidden.dtype
     gate_up = randn(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
     down = randn(experts, hidden, width, dtype=dtype, scale=width**-0.5)
     load, expected_load = torch.zeros(2, 2, experts, dtype=torch.int64, device=DEVICE).unbind()
@@ -212,6 +232,25 @@ def test_experts(dtype, tokens, hidden, width, experts, top_k):
     actual = TRITON.sum_choices(actual, routed.experts)
     assert_close(actual, REFERENCE.sum_choices(parts, routed.experts))
     assert load.tolist() == expected_load.tolist()
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "tile"),
+    [(40, 24, tiles.Tile(96, 16, 16, 4, 2)), pytest.param(1024, 776, tiles.Tile(160, 128, 64, 8, 3), marks=gpu)],
+)
+def test_experts_whose_rows_end_in_each_part_of_a_tile(dtype, monkeypatch, hidden, width, tile):
+    monkeypatch.setattr(
+        tiles, "expert_tiles", lambda *_: [tile._replace(depth=max(tile.depth * 2 // dtype.itemsize, 16))] * 2
+    )
+    counts = [1, 0, 32, 33, *(rows * (tile.rows - 32) + more for rows in (1, 2) for more in (0, 1, 32, 33))]
+    chosen = ints(range(len(counts))).repeat_interleave(ints(counts))[torch.randperm(sum(counts)), None]
+    check_experts(random_routed(len(chosen), hidden, 1, 1, dtype)._replace(experts=chosen), len(counts), width)
+
+
+@pytest.mark.parametrize(("n", "k"), [(37, 200), (5, 16), pytest.param(5120, 2048, marks=gpu), (3, 18432)])
+def test_linear_of_a_single_token(dtype, n, k):
+    x, weight, bias = randn(1, k, dtype=dtype), randn(n, k, dtype=dtype, scale=k**-0.5), randn(n, dtype=dtype)
+    assert_close(TRITON.linear(x, weight, bias), REFERENCE.linear(x.float(), weight.float(), bias.float()))
 
 
 def fp8_matrix(rows, columns):
@@ -269,14 +308,15 @@ def test_experts_in_fp8(dtype, tokens, hidden, width, experts, top_k):
     ],
 )
 def test_fp8_experts_whose_rows_end_in_each_part_of_a_tile(dtype, monkeypatch, counts, hidden, width, tma):
-    monkeypatch.setattr(tiles, "has_tma", lambda _: tma)
+    monkeypatch.setattr(Gpu, "has_tma", tma)
     monkeypatch.setattr(tiles, "expert_tiles", lambda *_: [tiles.Tile(160, 64, 128, 4, 4)] * 2)
     chosen = ints(range(len(counts))).repeat_interleave(ints(counts))[torch.randperm(sum(counts)), None]
     check_experts_in_fp8(random_routed(len(chosen), hidden, 1, 1, dtype)._replace(experts=chosen), len(counts), width)
 
 
-def test_linear_in_float32(dtype):
-    x, weight = randn(5, 256, dtype=dtype), randn(24, 256, dtype=dtype)
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_linear_in_float32(dtype, tokens):
+    x, weight = randn(tokens, 256, dtype=dtype), randn(24, 256, dtype=dtype)
     actual = TRITON.linear_in_float32(x, weight)
     assert actual.dtype == torch.float32
     assert_close(actual, (x.double() @ weight.double().T).float())

@@ -25,7 +25,7 @@ def with_states(sizes, padding=0):
     return replace(batch, states=ints(slots + [(0, 0)] * padding))
 
 
-SIZES = [([1, 1, 1], 2), ([1, 2, 37, 70], 0)]
+SIZES = [([1, 1, 1], 2), ([1, 2, 37, 70], 2)]
 
 
 @pytest.mark.parametrize(

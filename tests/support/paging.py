@@ -18,16 +18,18 @@ def paged_batch(sequences, padding=0, device="cpu"):
     for (length, new), first in zip(sequences, page_starts, strict=True):
         positions += range(length - new, length)
         slots += [pages[first + at // PAGE] * PAGE + at % PAGE for at in range(length - new, length)]
+    decodes = sum(new == 1 for _, new in sequences)
     batch = PagedBatch(
         count=ints([len(slots)]),
         positions=ints(positions + [0] * padding),
         slots=ints(slots + [-1] * padding),
+        owners=ints([index for index, (_, new) in enumerate(sequences) for _ in range(new)] + [0] * padding),
         starts=ints([0, *accumulate(new for _, new in sequences)] + [len(slots)] * padding),
         lengths=ints([length for length, _ in sequences] + [0] * padding),
         page_starts=ints(page_starts + [0] * padding),
         pages=ints(pages),
-        decodes=sum(new == 1 for _, new in sequences) + padding,
-        longest_chunk=max(new for _, new in sequences),
+        decodes=decodes + padding,
+        prefills=len(sequences) - decodes and len(sequences) - decodes + padding,
     )
     return batch, len(pages) * PAGE
 

@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
-from afmesh.attention.scheduler.scheduler import MAX_ATTEMPTS, Request, Result, Scheduler, Scores, StepScores
+from afmesh.attention.scheduler.scheduler import (
+    LEAST_CHUNK,
+    MAX_ATTEMPTS,
+    Request,
+    Result,
+    Scheduler,
+    Scores,
+    StepScores,
+)
 from afmesh.kernels.types import NO_TOKEN, PAGE
 from afmesh.spec.pools import Pools, seats_for, window_span
 from afmesh.v1 import attention_pb2 as pb
@@ -253,3 +261,28 @@ def test_tokens_that_are_computed_again_do_not_renew_a_steps_attempts():
         if plan := scheduler.plan(0):
             results = scheduler.discard(plan) if plan[0].start == 28 else scheduler.apply(plan, [0])
     assert [result.finish_reason for result in results] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("streams", "chunks"),
+    [(0, [513, 513, 513, 461]), (1, [512, 256, 171, 128, 128, 128, 103, 103, 86, 86, 86, 86, 74, 53])],
+)
+def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows(streams, chunks):
+    scheduler = Scheduler(KvManager(Pools(200), False), 1, 4, 513, lambda position: 1 + position // 300)
+    scheduler.add(*(Request([1], 100) for _ in range(streams)))
+    scheduler.apply(scheduler.plan(0), [0])
+    scheduler.add(prompt := Request([2] * 2000, 2001))
+    sizes = []
+    while len(prompt.tokens) == 2000:
+        scheduler.apply(plan := scheduler.plan(0), [0, 0])
+        assert len(plan) == streams + 1
+        sizes.append(plan[-1].size)
+    assert sizes == chunks
+
+
+def test_however_long_its_context_a_prompt_goes_on_and_takes_the_rest_of_the_step():
+    scheduler = Scheduler(KvManager(Pools(200), False), 1, 4, 512, lambda position: 1000)
+    scheduler.add(Request([1], 100))
+    scheduler.apply(scheduler.plan(0), [0])
+    scheduler.add(Request([2] * 500, 501), Request([3] * 500, 501))
+    assert [chunk.size for chunk in scheduler.plan(0)] == [1, LEAST_CHUNK]

@@ -1,6 +1,7 @@
 """The bundles of tensors that kernels take."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -68,28 +69,53 @@ class Rotary(NamedTuple):
     pairing: Pairing = "halves"
 
 
+class LongChunk(NamedTuple):
+    """A prompt's chunk whose sizes the host knows, so that latent attention can expand its context."""
+
+    new: int
+    length: int
+    first_page: int  # in `PagedBatch.pages`
+
+
 @dataclass(frozen=True)
 class PagedBatch:
     """Where a microbatch's tokens lie in their sequences and in the KV cache. All tensors are int32.
 
-    Sequences with one new token come first. Under a CUDA graph the tensors are padded:
-    a padding token has slot -1, and a padding sequence has length 0.
+    Sequences with one new token come first. Under a CUDA graph the tensors are padded, and the two counts of sequences
+    are only bounds: a padding token has slot -1, and a padding sequence has no tokens.
     """
 
     count: Tensor  # [1] tokens that are not padding
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens] page * PAGE + offset
+    owners: Tensor  # [tokens] each one's sequence
     starts: Tensor  # [sequences + 1] each sequence's first row among the tokens
     lengths: Tensor  # [sequences] context, the new tokens included
     page_starts: Tensor  # [sequences] where each sequence's pages begin in `pages`
     pages: Tensor
     decodes: int  # how many sequences have one new token
-    longest_chunk: int  # the most new tokens of any other
+    prefills: int  # how many have more
     window_slots: Tensor = _NONE  # as `slots` and `page_starts`, for windowed layers, whose pages are others
     window_starts: Tensor = _NONE  # may be negative: only the pages within the window are listed
     states: Tensor = _NONE  # [sequences, 2] the slots of its recurrent state before (-1: zeros) and after the step
     window: int = 0
     page: int = PAGE
+    long_chunks: tuple[LongChunk, ...] = ()  # the last sequences
+
+    @classmethod
+    def of_prompt(cls, new: int, length: int, device: torch.device) -> "PagedBatch":
+        """The last tokens of one sequence, each of whose positions is its own slot."""
+        ints = partial(torch.arange, dtype=torch.int32, device=device)
+        positions, zeros = ints(length - new, length), torch.zeros(new, dtype=torch.int32, device=device)
+        lists = ints(0, new + 1, new), ints(length, length + 1), zeros[:1], ints(-(-length // PAGE))
+        return cls(ints(new, new + 1), positions, positions, zeros, *lists, 0, 1)
+
+    def without_long_chunks(self) -> "PagedBatch":
+        tokens = len(self.slots) - sum(chunk.new for chunk in self.long_chunks)
+        prefills, count = self.prefills - len(self.long_chunks), torch.full_like(self.count, tokens)
+        sequences = self.lengths[: self.decodes + prefills], self.page_starts[: self.decodes + prefills]
+        rows = self.positions[:tokens], self.slots[:tokens], self.owners[:tokens]
+        return PagedBatch(count, *rows, self.starts, *sequences, self.pages, self.decodes, prefills)
 
     def windowed(self, window: int) -> "PagedBatch":
         return replace(self, slots=self.window_slots, page_starts=self.window_starts, window=window)
@@ -98,8 +124,8 @@ class PagedBatch:
         """Each token as a sequence of its own, whose context is the first `lengths` of its `slots` [tokens, most]."""
         tokens, most = slots.shape
         starts = torch.arange(tokens + 1, dtype=torch.int32, device=slots.device)
-        lists = starts, lengths, starts[:-1] * most, slots.flatten()
-        return PagedBatch(self.count, self.positions, self.slots, *lists, tokens, 1, page=1)
+        lists = starts[:-1], starts, lengths, starts[:-1] * most, slots.flatten()
+        return PagedBatch(self.count, self.positions, self.slots, *lists, tokens, 0, page=1)
 
 
 class Routed(NamedTuple):

@@ -61,7 +61,8 @@ class Step:
         self.batch = batch
         self.cache = cache
         self.windowed = batch.windowed(cache.window) if cache.window else batch
-        self.picked = batch  # what the latest indexer lets each token see
+        # For latent attention: the tokens whose queries it absorbs, each with what the latest indexer lets it see.
+        self.picked = batch.without_long_chunks() if batch.long_chunks else batch
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

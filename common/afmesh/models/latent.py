@@ -4,16 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afmesh.kernels.types import PagedBatch, widened
+from afmesh.kernels.types import PAGE, PagedBatch, widened
 from afmesh.models.kv_cache import Step
 from afmesh.models.layer_weights import LayerWeights
 from afmesh.spec.mixers import Indexer, Latent
+from afmesh.spec.sizes import EXPANDED_BYTES
 
 _EPS = 1e-6  # the inner norms do not follow the config
 
 
 class LatentAttention:
-    """With absorbed weights: queries are projected into the latent space, so the cache is never expanded."""
+    """Most queries absorb the weights that would expand the cache, and attend in the latent space.
+
+    That takes three times the arithmetic for each pair of tokens. So for a long chunk the context is expanded instead.
+    """
 
     def __init__(self, own: Latent, weights: LayerWeights) -> None:
         self._own = own
@@ -25,6 +29,7 @@ class LatentAttention:
         self._norm = weights.norm("kv_a_layernorm")
         # The key half is used transposed, where a format's blocks would not lie along the sum.
         expansion = widened(weights.matrix("kv_b_proj"), weights.weights.dtype).view(own.heads, -1, own.rank)
+        self._expansion = expansion
         self._keys, self._values = expansion[:, : own.nope_dim], expansion[:, own.nope_dim :].mT
         self._indexer = _Indexer(own.indexer, own.top_k, weights) if own.indexer else None
 
@@ -38,14 +43,34 @@ class LatentAttention:
             if self._indexer is not None:
                 step.picked = self._indexer.pick(x, q, step, caches[1])
             q = kernels.linear(q, up)
-        q, queries = q.view(tokens, own.heads, -1), q.new_empty((tokens, own.heads, width))
+        q, rotary, batch = q.view(tokens, own.heads, -1), step.cache.rotaries[own.rope], step.batch
+        short, rotating = len(step.picked.slots), q[..., own.nope_dim :]
+        queries, values = q.new_empty((short, own.heads, width)), q.new_empty((tokens, own.heads, own.value_dim))
         kernels.norm(cached[:, : own.rank], self._norm, _EPS)
-        _for_each_head(q[..., : own.nope_dim], self._keys, queries[..., : own.rank])
-        rotating, rotary = (q[..., own.nope_dim :], queries[..., own.rank :]), step.cache.rotaries[own.rope]
-        kernels.rotate_and_store_latent(*rotating, cached, rotary, caches[0], step.batch)
-        attended = kernels.attend(queries, caches[0], step.picked, own.scale, own.rank)
-        values = _for_each_head(attended, self._values, q.new_empty((tokens, own.heads, own.value_dim)))
+        rotated = rotating if batch.long_chunks else queries[..., own.rank :]
+        kernels.rotate_and_store_latent(rotating, rotated, cached, rotary, caches[0], batch)
+        if short:
+            if batch.long_chunks:
+                queries[..., own.rank :] = rotated[:short]
+            _for_each_head(q[:short, :, : own.nope_dim], self._keys, queries[..., : own.rank])
+            attended = kernels.attend(queries, caches[0], step.picked, own.scale, own.rank)
+            _for_each_head(attended, self._values, values[:short])
+        first = short
+        for new, length, first_page in batch.long_chunks:
+            pages = batch.pages[first_page : first_page - (-length // PAGE)]
+            context = caches[0].view(-1, PAGE * width).index_select(0, pages).view(-1, width)[:length].to(q.dtype)
+            self._attend_expanded(q[first : first + new], context, values[first : first + new])
+            first += new
         return kernels.linear(values.flatten(1), self._out)
+
+    def _attend_expanded(self, q: Tensor, context: Tensor, out: Tensor) -> None:
+        own, latents = self._own, context[:, : self._own.rank]
+        turns = -(-len(context) * self._expansion[..., 0].nbytes // EXPANDED_BYTES)
+        for first in range(0, own.heads, at_once := -(-own.heads // turns)):
+            weights, heads = self._expansion[first : first + at_once], slice(first, first + at_once)
+            expanded = torch.bmm(latents.expand(len(weights), -1, -1), weights.mT)
+            out[:, heads] = self._kernels.attend_expanded(q[:, heads], expanded, context[:, own.rank :], own.scale)
+            del expanded  # before the next is made
 
 
 class _Indexer:
@@ -67,6 +92,5 @@ class _Indexer:
         return kernels.pick_tokens(q, projected[:, width:], cache, step.batch, self._top_k, step.cache.positions)
 
 
-def _for_each_head(x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
+def _for_each_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out

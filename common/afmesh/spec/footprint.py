@@ -8,7 +8,7 @@ from afmesh.spec.mixers import Latent
 from afmesh.spec.model import DTYPE_BYTES, LayerFormats, ModelSpec, value_bytes
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Shard
-from afmesh.spec.sizes import INDEX_BYTES, MAX_ROWS
+from afmesh.spec.sizes import EXPANDED_BYTES, INDEX_BYTES, MAX_ROWS
 
 PROCESS_BYTES = 900 << 20  # a process's CUDA context, libraries and graphs
 LOGIT_ROWS = 64  # the most rows of logits that are held in float32 at once
@@ -60,8 +60,8 @@ def working_bytes(spec: ModelSpec, dtype: str, tokens: int, sequences: int, colo
         per_token += spec.choices * (spec.hidden_size + 3 * spec.expert_width) + 3 * spec.dense_width
     logits = spec.vocab_size * (DTYPE_BYTES[dtype] * sequences + 4 * LOGIT_ROWS)
     angles = 4 * spec.max_positions * sum(rope.dim for rope in {rope for mixer in mixers for rope in mixer.ropes})
-    scores = 2 * INDEX_BYTES * any(isinstance(mixer, Latent) and mixer.top_k > 0 for mixer in mixers)
-    return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits + angles + scores
+    latent = [2 * INDEX_BYTES if mixer.top_k else EXPANDED_BYTES for mixer in mixers if isinstance(mixer, Latent)]
+    return 2 * DTYPE_BYTES[dtype] * tokens * per_token + 4 * logits + angles + max(latent, default=0)
 
 
 def shard_bytes(spec: ModelSpec, shard: Shard, dtype: str) -> int:

@@ -68,6 +68,10 @@ class Mixer(ABC):
     def flops(self, context: int) -> int:
         """One new token's work on the cache."""
 
+    def expands(self, new: int, length: int) -> bool:
+        """Whether, for a chunk of so many tokens that ends a context of that length, it leaves its usual form."""
+        return False
+
     def parameters(self, hidden: int) -> int:
         """Of its matrices."""
         return sum(math.prod(shape) for shape in self.tensors(hidden).values() if len(shape) == 2)
@@ -192,6 +196,10 @@ class Latent(Attention):
     def flops(self, context: int) -> int:
         indexed = context * self.indexer.heads * self.indexer.width if self.indexer else 0
         return 2 * (min(context, self.top_k or context) * self.heads * (2 * self.rank + self.rope.dim) + indexed)
+
+    def expands(self, new: int, length: int) -> bool:
+        """Expanding the context costs as much as about 170 tokens save by it, and no graph can do it."""
+        return not self.top_k and new >= 256 and new * length >= 1 << 21
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,6 +165,15 @@ class ModelSpec:
         """At most, in all layers, for tokens that each see `context` others."""
         return tokens * (2 * self.attention_parameters + self.cache_flops(context))
 
+    def expands(self, new: int, length: int) -> bool:
+        """See `Mixer.expands`."""
+        return all(mixer.expands(new, length) for mixer, _ in self.mixer_kinds)
+
+    def token_weight(self, context: int) -> float:
+        """The arithmetic of a token that sees so many others, over that of a prompt's first."""
+        ffn = self.layers * self.ffn_flops(1)
+        return (self.attention_flops(1, context) + ffn) / (self.attention_flops(1, 0) + ffn)
+
     def ffn_flops(self, tokens: int) -> int:
         """At most, in one layer."""
         return 6 * tokens * self.hidden_size * max(self.dense_width, self.choices * self.expert_width)

@@ -8,5 +8,7 @@ MAX_LINKS = 4096  # of one worker
 MAX_FRAMES = 128  # in one batch of an FFN worker
 MAX_ROWS = 8192  # in one batch of an FFN worker, though a single frame may have more
 MAX_GRAPH_SEQUENCES = 512  # in the largest microbatch that an attention worker runs as a CUDA graph
+MAX_GRAPH_TOKENS = 2048  # likewise. More take a GPU longer than launching them takes
 MAX_CAPACITY = 65536  # rows in a frame
 INDEX_BYTES = 256 << 20  # the most that an indexer's scores take at once
+EXPANDED_BYTES = 512 << 20  # about the most that latent attention's expanded keys and values take at once

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from afmesh.attention.progress import Progress
 from afmesh.attention.recorder import Recorder, Trace
+from afmesh.attention.runner.inputs import Shape
 from afmesh.attention.runner.runner import Launched, Runner
 from afmesh.attention.scheduler.scheduler import Plan, Result, Scheduler
 from afmesh.models.decoder import Pausing
@@ -19,7 +20,7 @@ _POLL_SECONDS = 0.0002
 @dataclass
 class _Step:
     plan: Plan
-    graph_size: int  # zero: it runs eagerly
+    graph: Shape | None  # none: it runs eagerly
     needs_eager: bool  # whether no graph could run it
     started: bool = False
     trace: Trace = Trace()
@@ -108,7 +109,7 @@ class Engine:
         return True
 
     def _land(self, lane: _Lane, step: _Step, launched: Launched) -> None:
-        route, replay = lane.runner.route, bool(step.graph_size)
+        route, replay = lane.runner.route, bool(step.graph)
         waited = route.end(launched.step)
         if route.broken:
             self.retried_steps += 1
@@ -132,8 +133,8 @@ class Engine:
             return None
         if not (plan := self.scheduler.plan(lane.index)):
             return None
-        graph_size = lane.runner.graph_size(plan)
-        lane.steps.append(_Step(plan, graph_size, needs_eager=not graph_size))
+        graph = lane.runner.graph_for(plan)
+        lane.steps.append(_Step(plan, graph, needs_eager=not graph))
         return self._launch(lane, lane.steps[-1])
 
     def _launch(self, lane: _Lane, step: _Step) -> Pausing[None]:
@@ -141,14 +142,14 @@ class Engine:
             yield lambda: self._may_start(step)
         step.started, step.trace = True, self.recorder.begin(step.plan)
         step.launched = yield from lane.runner.launch(
-            step.plan, step.graph_size, lambda: lane.steps[0] is step, step.trace.context
+            step.plan, step.graph, lambda: lane.steps[0] is step, step.trace.context
         )
 
     def _may_start(self, step: _Step) -> bool:
         """Keeps graphs apart from eager work, where the loop needs the CUDA driver to deliver their replies."""
         others = [other for lane in self._lanes for other in lane.steps if other is not step]
         if any(other.needs_eager for other in others):
-            step.graph_size = 0  # beside a prefill, running eagerly beats waiting
-        if step.graph_size:
-            return all(other.graph_size for other in others)  # unstarted ones count too, so that they cannot starve
-        return not any(other.started and other.graph_size for other in others)
+            step.graph = None  # beside such a step, running eagerly beats waiting
+        if step.graph:
+            return all(other.graph for other in others)  # unstarted ones count too, so that they cannot starve
+        return not any(other.started and other.graph for other in others)

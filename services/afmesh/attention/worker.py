@@ -85,7 +85,8 @@ class AttentionWorker:
             return runners
 
         runners = await worker.load(make_runners)
-        scheduler = Scheduler(KvManager(pools, config.enable_prefix_caching, cache.window), lanes, sequences, budget)
+        manager = KvManager(pools, config.enable_prefix_caching, cache.window)
+        scheduler = Scheduler(manager, lanes, sequences, budget, spec.token_weight)
         blocked = self._pool.missing if self._pool else lambda: ""
         service = self.service = AttentionService(
             worker.thread, scheduler, grammars, spec.vocab_size, max_length, blocked
@@ -175,7 +176,7 @@ def _warm_up(runners: list[Runner], graphs: bool) -> None:
     torch.cuda.synchronize()  # each lane has a stream of its own
     for runner in runners:
         runner.warm_up()
-    then = "captured the CUDA graphs for decode" if graphs else "will run eagerly"
+    then = "captured the CUDA graphs" if graphs else "will run eagerly"
     log.info("compiled the kernels in %.1f s, and %s", time.monotonic() - start, then)
 
 

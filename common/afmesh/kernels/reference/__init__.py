@@ -34,9 +34,14 @@ class Kernels:
     rotate_and_store_latent = staticmethod(attention.rotate_and_store_latent)
     pick_tokens = staticmethod(attention.pick_tokens)
     attend = staticmethod(attention.attend)
+    attend_expanded = staticmethod(attention.attend_expanded)
     convolve = staticmethod(delta.convolve)
     delta_rule = staticmethod(delta.delta_rule)
     gated_norm = staticmethod(delta.gated_norm)
+
+    def upload(self, staged: Tensor, out: Tensor) -> None:
+        """Copies a vector from the host to the start of `out`. For a GPU it must be pinned, and last until then."""
+        out[: len(staged)] = staged
 
     def prepare(self, weight: Matrix) -> Prepared:
         """A matrix in the form that `linear` reads fastest. Nothing else may use the result."""

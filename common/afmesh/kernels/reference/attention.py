@@ -55,7 +55,7 @@ def rotate_and_store(
 def rotate_and_store_latent(
     q: Tensor, out: Tensor, latent: Tensor, rotary: Rotary, cache: Tensor, batch: PagedBatch
 ) -> None:
-    """Rotates q [tokens, heads, dim] into `out`, and caches `latent` with its last dim values rotated.
+    """Rotates q [tokens, heads, dim] into `out`, which may be q, and caches `latent` with its last dim values rotated.
 
     Neighbours come out as two halves, in queries and keys alike. cache: [1, 1, slots, latent width].
     """
@@ -88,9 +88,9 @@ def attend(
     sinks: [heads] float32, each the score of one more key, whose value is zero.
     """
     (_, kv_heads, _, width), out = cache.shape, q.new_zeros(q.shape)
-    for index, rows, begin, stored in _contexts(cache, batch):
+    for _, rows, begin, stored in _contexts(cache, batch):
         held, length = stored.to(q.dtype)[:, None], stored.shape[2]
-        if index < batch.decodes:  # the heads that share a KV head act as its queries
+        if decodes := rows.stop - rows.start == 1:  # the heads that share a KV head act as its queries
             queries = q[rows].view(1, kv_heads, -1, width)
             # With no mask, torch turns NaN scores into zeros if there are too few to fill a vector.
             mask = q.new_zeros(1, length) if length < 32 or sinks is not None else None
@@ -107,8 +107,23 @@ def attend(
             held[0, ..., -1, -1] = 1
         attended = F.scaled_dot_product_attention(queries, held[0], held[-1], mask, scale=scale, enable_gqa=True)
         attended = attended[0, ..., :width]
-        out[rows] = attended.reshape(1, -1, width) if index < batch.decodes else attended.transpose(0, 1)
+        out[rows] = attended.reshape(1, -1, width) if decodes else attended.transpose(0, 1)
     return out[..., :value_dim]
+
+
+def attend_expanded(q: Tensor, expanded: Tensor, rotary_keys: Tensor, scale: float) -> Tensor:
+    """Causal attention of a context's last tokens q [tokens, heads, width], where each head has keys of its own.
+
+    expanded: [heads, context, a key's other columns and then the value]. rotary_keys: [context, its last columns].
+    """
+    (heads, length, _), dim = expanded.shape, q.shape[2] - rotary_keys.shape[1]
+    keys, values = torch.cat([expanded[..., :dim], rotary_keys.expand(heads, -1, -1)], -1), expanded[..., dim:]
+    seen = torch.ones((len(q), length), dtype=torch.bool, device=q.device).tril_(length - len(q))
+    # torch's tiled kernel for CPUs wants all three of one width.
+    width = max(q.shape[2], values.shape[2])
+    queries, keys, padded = (F.pad(x, (0, width - x.shape[2]))[None] for x in (q.transpose(0, 1), keys, values))
+    attended = F.scaled_dot_product_attention(queries, keys, padded, seen, scale=scale)
+    return attended[0, ..., : values.shape[2]].transpose(0, 1)
 
 
 def pick_tokens(q: Tensor, weights: Tensor, keys: Tensor, batch: PagedBatch, top_k: int, longest: int) -> PagedBatch:

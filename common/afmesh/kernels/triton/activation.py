@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.spec.model import SWIGLU, Activation
 
 
@@ -20,11 +21,13 @@ def activated(
     return gate * tl.sigmoid(gate * (SLOPE + CUBIC * gate * gate) if CUBIC != 0 else gate * SLOPE) * up
 
 
+@chained
 @triton.jit
 def _activate(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)

@@ -11,108 +11,98 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton import hopper, tiles
+from afmesh.kernels.triton.chaining import chained, follow
+from afmesh.kernels.triton.chunks import spans_of
+from afmesh.kernels.triton.contexts import Context, Lists, Sizes, find_work
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.types import PagedBatch
 
 _MAX_SPLITS = 32
-_MAX_SEQUENCES = 65535  # along a grid's second axis. With picked tokens, each is a sequence
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["first_sequence", "splits"])
+@chained
+@triton.jit(do_not_specialize=["spans", "splits", "kv_heads"])
 def _attend(
-    q: tl.tensor, q_stride: int, cache: tl.tensor, head_stride: tl.int64, out: tl.tensor, log_sums: tl.tensor,
-    starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, sinks: tl.tensor,
-    scale: float, first_sequence: int, splits: int, WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MORE: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_MORE: tl.constexpr,
+    q: tl.tensor, q_stride: int, keys: tl.tensor, values: tl.tensor, more_keys: tl.tensor, head_stride: tl.int64,
+    out: tl.tensor, log_sums: tl.tensor, lists: Lists, sinks: tl.tensor, scale: float,
+    spans: int, splits: int, kv_heads: int, S: Sizes,
 ) -> None:  # fmt: skip
-    """In a cache of latents, a key is its value and `MORE` further columns."""
-    WIDTH: tl.constexpr = DIM + MORE
+    BLOCK_D: tl.constexpr = max(triton.next_power_of_2(S.dim), 32)
+    BLOCK_V: tl.constexpr = max(triton.next_power_of_2(S.value_dim), 32)
+    BLOCK_MORE: tl.constexpr = max(triton.next_power_of_2(S.more), 32)
     # Widening the cache costs more than reading it. So 16-bit queries meet FP8 keys as the sum of two FP8 parts,
     # and values become float16, which takes one instruction where bfloat16 takes several.
-    NARROW: tl.constexpr = cache.dtype.element_ty.is_fp8() and not q.dtype.element_ty.is_fp32()
+    NARROW: tl.constexpr = keys.dtype.element_ty.is_fp8() and not q.dtype.element_ty.is_fp32()
     WORKING: tl.constexpr = tl.float16 if NARROW else q.dtype.element_ty
-    # Later tiles see more of the context, so they start first.
-    work = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = work % KV_HEADS
-    split = work // KV_HEADS % splits
-    tile = work // KV_HEADS // splits
-    sequence = first_sequence + tl.program_id(1)
-    start = tl.load(starts + sequence)
-    new = tl.load(starts + sequence + 1) - start
-    length = tl.load(lengths + sequence)
-    own_pages = pages + tl.load(page_starts + sequence)
-    if tile * BLOCK_M >= new * GROUP:
+    follow()
+    work = find_work(lists, spans, splits, kv_heads, S)
+    if work.rows == 0:
         return
 
-    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    token = (start + row // GROUP).to(tl.int64)
-    head = kv_head * GROUP + row % GROUP
-    position = length - new + row // GROUP
-    column = tl.arange(0, BLOCK_D)
-    wanted = (row < new * GROUP)[:, None] & (column < DIM)[None, :]
-    q += (token * q_stride + head * WIDTH)[:, None]
-    queries = tl.load(q + column[None, :], wanted, 0.0)
+    row = work.first + tl.arange(0, S.rows)
+    token = (work.start + row // S.group).to(tl.int64)
+    head = work.kv_head * S.group + row % S.group
+    position, wanted = work.before + row // S.group, (row < work.rows)[:, None]
+    column, value, more = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :], tl.arange(0, BLOCK_MORE)
+    q += (token * q_stride + head * (S.dim + S.more))[:, None]
+    queries = tl.load(q + column, wanted & (column < S.dim), 0.0)
     if NARROW:
         size = tl.maximum(tl.max(tl.abs(queries), 1).to(tl.float32), 1e-10)[:, None] / 448
         stretched = queries.to(tl.float32) / size
         coarse = stretched.to(tl.float8e4nv)
         fine = (stretched - coarse.to(tl.float32)).to(tl.float8e4nv)
-    more = DIM + tl.arange(0, BLOCK_MORE)[None, :]
-    if MORE:
-        more_queries = tl.load(q + more, (row < new * GROUP)[:, None] & (more < WIDTH), 0.0).to(WORKING)
-    keys = cache + kv_head.to(tl.int64) * head_stride
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * head_stride
+    if S.more:
+        more_queries = tl.load(q + S.dim + more[None, :], wanted & (more < S.more)[None, :], 0.0).to(WORKING)
+    own_head = work.kv_head.to(tl.int64) * head_stride
 
-    visible = tl.minimum(length, length - new + (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
-    lowest = tl.maximum(length - new + tile * BLOCK_M // GROUP - WINDOW + 1, 0) if WINDOW else 0
-    span = tl.cdiv(tl.cdiv(visible - lowest, splits), BLOCK_N) * BLOCK_N
-    end = tl.minimum(visible, lowest + (split + 1) * span)
-    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
+    peak = tl.full((S.rows,), -1e30, tl.float32)
+    total = tl.zeros((S.rows,), tl.float32)
     if sinks is not None:
-        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
-        total = tl.where(split == 0, 1.0, total)
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for begin in range(lowest + split * span, end, BLOCK_N):
-        at = begin + tl.arange(0, BLOCK_N)
-        page = tl.load(own_pages + at // PAGE, at < end, 0).to(tl.int64)
-        # Not slot * WIDTH, for which Triton 3.6 takes every row to be as well aligned as a page.
-        rows = (page * (PAGE * WIDTH) + at % PAGE * WIDTH)[:, None]
-        filled = (at < end)[:, None] & (column < DIM)[None, :]
-        k = tl.load(keys + rows + column[None, :], filled, 0.0)
-        v = (k if MORE else tl.load(values + rows + column[None, :], filled, 0.0)).to(WORKING)
+        peak = tl.where(work.split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(work.split == 0, 1.0, total)
+    acc = tl.zeros((S.rows, BLOCK_V), tl.float32)
+    for begin in range(work.begin, work.end, S.columns):
+        at = begin + tl.arange(0, S.columns)
+        page, filled = tl.load(work.pages + at // S.page, at < work.end, 0).to(tl.int64), (at < work.end)[:, None]
+        # Not slot * stride, for which Triton 3.6 takes every row to be as well aligned as a page.
+        rows = (page * (S.page * S.stride) + at % S.page * S.stride)[:, None]
+        k = tl.load(keys + own_head + rows + column, filled & (column < S.dim), 0.0)
+        v = k if values is None else tl.load(values + own_head + rows + value, filled & (value < S.value_dim), 0.0)
         if NARROW:
             scores = tl.dot(coarse, tl.trans(k), tl.dot(fine, tl.trans(k))) * (size * scale)
         else:
             scores = tl.dot(queries, tl.trans(k.to(WORKING)), input_precision="ieee") * scale
-        if MORE:
-            more_keys = tl.load(keys + rows + more, (at < end)[:, None] & (more < WIDTH), 0.0).to(WORKING)
-            scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee") * scale
+        if S.more:
+            rest = more_keys + (page * (S.page * S.more_stride) + at % S.page * S.more_stride)[:, None] + more[None, :]
+            rest = tl.load(rest, filled & (more < S.more)[None, :], 0.0).to(WORKING)
+            scores += tl.dot(more_queries, tl.trans(rest), input_precision="ieee") * scale
         seen = at[None, :] <= position[:, None]
-        if WINDOW:
-            seen &= at[None, :] > position[:, None] - WINDOW
+        if S.window:
+            seen &= at[None, :] > position[:, None] - S.window
         scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         odds = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(odds, 1)
-        acc = tl.dot(odds.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        acc = tl.dot(odds.to(WORKING), v.to(WORKING), acc * decay[:, None], input_precision="ieee")
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)  # a split past the end of a short context saw nothing
-    target = (token * KV_HEADS * GROUP + head) * splits + split
-    tl.store(out + target[:, None] * DIM + column[None, :], acc / total[:, None], wanted)
+    target = (token * kv_heads * S.group + head) * splits + work.split
+    tl.store(out + target[:, None] * S.value_dim + value, acc / total[:, None], wanted & (value < S.value_dim))
     if log_sums is not None:
-        tl.store(log_sums + target, peak + tl.log2(total), row < new * GROUP)
+        tl.store(log_sums + target, peak + tl.log2(total), row < work.rows)
 
 
+@chained
 @triton.jit(do_not_specialize=["rows", "splits"])
 def _merge(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, rows: int, splits: int,
     DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     row = (tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)).to(tl.int64)[:, None, None]
     split = tl.arange(0, BLOCK_S)[None, :, None]
     column = tl.arange(0, BLOCK_D)[None, None, :]
@@ -127,38 +117,51 @@ def _merge(
 def attend(
     q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int, sinks: Tensor | None = None
 ) -> Tensor:
-    (tokens, heads, width), dim = q.shape, value_dim
-    kv_heads = cache.shape[1]
-    group = heads // kv_heads
-    block_d, block_more = (max(triton.next_power_of_2(size), 32) for size in (dim, width - dim))
-    out = q.new_empty((tokens, heads, dim))
+    return _attend_to(q, Context.of_cache(cache, value_dim), batch, scale, sinks)
 
-    def launch(
-        tile: tiles.Tile, first: int, sequences: int, new: int, splits: int, into: Tensor, log_sums: Tensor | None
-    ) -> None:
-        _attend[(triton.cdiv(new * group, tile.rows) * splits * kv_heads, sequences)](
-            q, q.stride(0), cache, cache.stride(1), into, log_sums,
-            batch.starts, batch.lengths, batch.page_starts, batch.pages, sinks, scale * _LOG2_E.value, first, splits,
-            batch.window, kv_heads, group, dim, width - dim, batch.page, tile.rows, tile.columns, block_d, block_more,
-            num_warps=tile.warps, num_stages=tile.stages,
+
+def attend_expanded(q: Tensor, expanded: Tensor, rotary_keys: Tensor, scale: float) -> Tensor:
+    dim = q.shape[2] - rotary_keys.shape[1]
+    context = Context(expanded[..., :dim], expanded[..., dim:], rotary_keys[None])
+    return _attend_to(q, context, PagedBatch.of_prompt(len(q), len(rotary_keys), q.device), scale, None)
+
+
+def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sinks: Tensor | None) -> Tensor:
+    (tokens, heads, width), (keys, values, more_keys) = q.shape, context
+    kv_heads, _, dim = keys.shape
+    group, value = heads // kv_heads, dim if values is None else values.shape[2]
+    strides = keys.stride(1), 0 if more_keys is None else more_keys.stride(1)
+    lists = Lists(batch.count, batch.owners, batch.starts, batch.lengths, batch.page_starts, batch.pages)
+    out = q.new_empty((tokens, heads, value))
+
+    def choose(decode: bool) -> tuple[chained, tiles.Tile, Sizes]:
+        sizes = Sizes(decode, batch.window, batch.page, group, dim, width - dim, value, *strides)
+        kernel, tile = hopper.choose(q, context, sizes) or (_attend, tiles.attention_tile(q, context, sizes))
+        return kernel, tile, Sizes(*map(tl.constexpr, sizes._replace(rows=tile.rows, columns=tile.columns)))
+
+    def launch(programs: int, spans: int, splits: int, into: Tensor, log_sums: Tensor | None) -> None:
+        kernel[(programs,)](
+            q, q.stride(0), *context, keys.stride(0), into, log_sums, lists, sinks, scale * _LOG2_E.value,
+            spans, splits, kv_heads, sizes, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    if decodes := batch.decodes:
-        tile = tiles.attention_tile(True, q, cache, group)
-        programs = decodes * kv_heads * triton.cdiv(group, tile.rows)
+    if batch.decodes:
+        kernel, tile, sizes = choose(decode=True)
+        programs = batch.decodes * kv_heads * triton.cdiv(group, tile.rows)
         most = min(triton.cdiv(batch.window, 2 * tile.columns) or _MAX_SPLITS, _MAX_SPLITS)
-        splits = min(max(tile.depth * tiles.processors(q.device) // programs, 1), most)
+        splits = min(max(tile.depth * GPU.processors // programs, 1), most)
         if splits == 1:
-            for first in range(0, decodes, _MAX_SEQUENCES):
-                launch(tile, first, min(decodes - first, _MAX_SEQUENCES), 1, 1, out, None)
+            launch(programs, 0, 1, out, None)
         else:
-            parts = q.new_empty((decodes * heads, splits, dim))
-            log_sums = q.new_empty((decodes * heads, splits), dtype=torch.float32)
-            launch(tile, 0, decodes, 1, splits, parts, log_sums)
-            block_r, block_s = (8, 2) if splits == 2 else (1, _MAX_SPLITS)
+            parts = q.new_empty((batch.decodes * heads, splits, value))
+            log_sums = q.new_empty(parts.shape[:2], dtype=torch.float32)
+            launch(programs * splits, 0, splits, parts, log_sums)
+            block_r, block_s = (8, 2) if splits == 2 else (4, 4) if splits <= 4 else (1, _MAX_SPLITS)
             _merge[(triton.cdiv(len(parts), block_r),)](
-                parts, log_sums, out, len(parts), splits, dim, block_r, block_s, block_d
+                parts, log_sums, out, len(parts), splits, value, block_r, block_s, triton.next_power_of_2(value)
             )
-    if prefills := len(batch.lengths) - decodes:
-        launch(tiles.attention_tile(False, q, cache, group), decodes, prefills, batch.longest_chunk, 1, out, None)
+    if batch.prefills:  # second, as in a padded batch the merge writes over prompts' rows
+        kernel, tile, sizes = choose(decode=False)
+        spans = spans_of(batch, group, tile.rows)
+        launch((spans + batch.prefills) * kv_heads, spans, 1, out, None)
     return out

@@ -4,7 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
+from afmesh.kernels.triton.chunks import find_chunk, find_decode, spans_of
 from afmesh.kernels.types import PagedBatch
+
+_PROMPT_ROWS = 8
 
 
 @triton.jit
@@ -17,20 +21,25 @@ def _inputs(
     return new + tl.load(state + (KEPT + at) * CHANNELS, wanted & (at < 0) & (at >= -known), 0.0)
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@chained
+@triton.jit(do_not_specialize=["spans"])
 def _convolve(
     x: tl.tensor, stride: int, weight: tl.tensor, states: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, slots: tl.tensor, first_sequence: int,
+    count: tl.tensor, owners: tl.tensor, starts: tl.tensor, slots: tl.tensor, spans: int,
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK_KEPT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, sequence = tl.program_id(0) // tl.cdiv(CHANNELS, BLOCK_C), first_sequence + tl.program_id(1)
-    start = tl.load(starts + sequence).to(tl.int64)
-    new = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    follow()
+    work = tl.program_id(0) // tl.cdiv(CHANNELS, BLOCK_C)
+    if BLOCK_T == 1:
+        start, alone = find_decode(work, starts)
+        sequence, new, first = work, alone.to(tl.int32), 0
+    else:
+        sequence, start, new, first = find_chunk(work, spans, count, owners, starts, 1, BLOCK_T)
     source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
-    if tile * BLOCK_T >= new:
+    if new == 0:
         return
     channel = (tl.program_id(0) % tl.cdiv(CHANNELS, BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
-    token = (tile * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
+    start, token = start.to(tl.int64), (first + tl.arange(0, BLOCK_T))[:, None]
     wanted = (token < new) & (channel < CHANNELS)
     x += start * stride + channel
     before, known = states + source * (KEPT * CHANNELS) + channel, tl.where(source >= 0, KEPT, 0)
@@ -39,7 +48,7 @@ def _convolve(
         factor = tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS, 0.0).to(tl.float32)
         total += factor * _inputs(x, stride, before, token - KEPT + tap, wanted, known, CHANNELS, KEPT)
     tl.store(out + (start + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
-    if tile == 0:
+    if first == 0:
         row = tl.arange(0, BLOCK_KEPT)[:, None]
         kept = (row < KEPT) & (channel < CHANNELS)
         latest = _inputs(x, stride, before, new - KEPT + row, kept, known, CHANNELS, KEPT)
@@ -49,14 +58,11 @@ def _convolve(
 
 def convolve(x: Tensor, weight: Tensor, states: Tensor, batch: PagedBatch) -> Tensor:
     (_, kept, channels), out = states.shape, x.new_empty(x.shape)
-    prefills = len(batch.lengths) - batch.decodes
-    for first, sequences, new, rows, columns in (
-        (0, batch.decodes, 1, 1, 1024),
-        (batch.decodes, prefills, batch.longest_chunk, 8, 256),
-    ):
+    spans = spans_of(batch, 1, _PROMPT_ROWS)
+    for sequences, more, rows, columns in ((batch.decodes, 0, 1, 1024), (batch.prefills, spans, _PROMPT_ROWS, 256)):
         if sequences:
-            _convolve[(triton.cdiv(new, rows) * triton.cdiv(channels, columns), sequences)](
-                x, x.stride(0), weight, states, out, batch.starts, batch.states, first,
+            _convolve[((sequences + more) * triton.cdiv(channels, columns),)](
+                x, x.stride(0), weight, states, out, batch.count, batch.owners, batch.starts, batch.states, spans,
                 channels, kept, triton.next_power_of_2(kept), rows, columns,
             )  # fmt: skip
     return out

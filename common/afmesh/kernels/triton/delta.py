@@ -11,6 +11,8 @@ from torch import Tensor
 
 from afmesh.kernels import types
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.chaining import chained, lead
+from afmesh.kernels.triton.chunks import find_chunk, find_decode, spans_of
 from afmesh.kernels.types import PagedBatch
 
 L2_EPS = tl.constexpr(types.L2_EPS)
@@ -28,6 +30,7 @@ def _gates(
     return tl.where(real, move, 0.0), tl.where(real, tl.load(rates + head) * softplus, 0.0)
 
 
+@chained
 @triton.jit
 def _step(
     mixed: tl.tensor, gates: tl.tensor, gate_stride: int, rates: tl.tensor, states: tl.tensor, out: tl.tensor,
@@ -36,11 +39,13 @@ def _step(
     BLOCK_K: tl.constexpr, SPAN: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes SPAN of a head's values, a few at a time, and fetches the next ones meanwhile."""
+    lead()
     head, sequence = tl.program_id(0) // tl.cdiv(V, SPAN), tl.program_id(1)
-    token, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
+    token, alone = find_decode(sequence, starts)
     source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
-    if token >= end:
+    if not alone:
         return
+    token = token.to(tl.int64)
     column = tl.arange(0, BLOCK_K)[None, :]
     mixed += token * (2 * KEY_HEADS * K + HEADS * V)
     queries = mixed + head // (HEADS // KEY_HEADS) * K + column
@@ -61,10 +66,10 @@ def _step(
         tl.store(out + (token * HEADS + head) * V + row, tl.sum(state * q, 1, keep_dims=True), row < V)
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit(do_not_specialize=["spans"])
 def _solve(
     mixed: tl.tensor, gates: tl.tensor, gate_stride: int, rates: tl.tensor, squares: tl.tensor, factors: tl.tensor,
-    starts: tl.tensor, first_sequence: int,
+    count: tl.tensor, owners: tl.tensor, starts: tl.tensor, spans: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,10 +78,10 @@ def _solve(
     A token's factors scale its query's and its key's product with the state, scale its move by the chunk's end, and
     give the decay so far. They include the norms, so that the products take queries and keys as they are.
     """
-    head, sequence = tl.program_id(0) % HEADS, first_sequence + tl.program_id(1)
-    first, end = tl.load(starts + sequence) + tl.program_id(0) // HEADS * CHUNK, tl.load(starts + sequence + 1)
-    if first >= end:
+    _, start, new, skipped = find_chunk(tl.program_id(0) // HEADS, spans, count, owners, starts, 1, CHUNK)
+    if new == 0:
         return
+    head, first, end = tl.program_id(0) % HEADS, start + skipped, start + new
     own, column = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
     token, real = (first + own).to(tl.int64), first + own < end
     queries = mixed + token[:, None] * (2 * KEY_HEADS * K + HEADS * V) + head // (HEADS // KEY_HEADS) * K + column
@@ -107,17 +112,17 @@ def _solve(
     tl.store(squares, inverse * move[None, :], real[:, None])
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit
 def _walk(
     mixed: tl.tensor, squares: tl.tensor, factors: tl.tensor, states: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, slots: tl.tensor, first_sequence: int,
+    count: tl.tensor, owners: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, sequence = tl.program_id(0) // tl.cdiv(V, BLOCK_V), first_sequence + tl.program_id(1)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    if start >= end:
+    sequence, start, new, _ = find_chunk(tl.program_id(1), 0, count, owners, starts, 1, CHUNK)
+    if new == 0:
         return
+    head, end = tl.program_id(0) // tl.cdiv(V, BLOCK_V), start + new
     source, target = tl.load(slots + 2 * sequence).to(tl.int64), tl.load(slots + 2 * sequence + 1).to(tl.int64)
     value = (tl.program_id(0) % tl.cdiv(V, BLOCK_V) * BLOCK_V + tl.arange(0, BLOCK_V))[None, :]
     own, key = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
@@ -157,16 +162,17 @@ def delta_rule(mixed: Tensor, gates: Tensor, rates: Tensor, states: Tensor, batc
             mixed, gates, gates.stride(0), rates, states, out, batch.starts, batch.states,
             *sizes, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
         )  # fmt: skip
-    if prefills := len(batch.lengths) - decodes:
+    if prefills := batch.prefills:
         tile, precision = tiles.delta_tile(mixed), "ieee" if mixed.dtype == torch.float32 else "tf32"
         squares = mixed.new_empty((tokens, heads, 2, tile.rows))
         factors = mixed.new_empty((tokens, heads, 4), dtype=torch.float32)
-        _solve[(heads * triton.cdiv(batch.longest_chunk, tile.rows), prefills)](
-            mixed, gates, gates.stride(0), rates, squares, factors, batch.starts, decodes,
+        spans, lists = spans_of(batch, 1, tile.rows), (batch.count, batch.owners, batch.starts)
+        _solve[(heads * (spans + prefills),)](
+            mixed, gates, gates.stride(0), rates, squares, factors, *lists, spans,
             *sizes, tile.rows, tile.rows.bit_length() - 1, precision,
         )  # fmt: skip
         _walk[(heads * triton.cdiv(value_dim, tile.columns), prefills)](
-            mixed, squares, factors, states, out, batch.starts, batch.states, decodes,
+            mixed, squares, factors, states, out, *lists, batch.states,
             *sizes, tile.columns, tile.rows, precision, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out

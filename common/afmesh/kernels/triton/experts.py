@@ -7,61 +7,124 @@ from torch import Tensor
 from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.triton import fp8_experts, tiles
 from afmesh.kernels.triton.activation import activated
+from afmesh.kernels.triton.chaining import chained, follow, lead
 from afmesh.kernels.triton.grouping import find_tile, group
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Routed
 
+_SOME, _FEW = tl.constexpr(64), tl.constexpr(32)
 
+
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     x: tl.tensor, matrices: tl.tensor, bias: tl.tensor, out: tl.tensor, pair_weights: tl.tensor,
     lists: tl.tensor, counts: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `pair_weights`: tokens through gate and up, activated. With them: pairs through down, weighted."""
-    GATED: tl.constexpr = pair_weights is None
-    # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
-    FLIP: tl.constexpr = BLOCK_M < 64
-    expert, first_column, first_row, rows, _ = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
+    """Without `pair_weights`: tokens through gate and up, activated. With them: pairs through down, weighted.
+
+    BLOCK_M is a power of two, or _FEW more: an expert's last tile may stretch by those, which saves it a further one.
+    """
+    SPARE: tl.constexpr = _FEW if BLOCK_M & (BLOCK_M - 1) else 0
+    ROWS: tl.constexpr = BLOCK_M - SPARE
+    lead()
+    expert, column, row, rows, _ = find_tile(counts, EXPERTS, N, triton.next_power_of_2(EXPERTS), ROWS, BLOCK_N, SPARE)
     if expert >= EXPERTS:
         return
-    column, filled = first_column + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M) < rows
-    pair = tl.load(lists + expert * tokens + first_row + tl.arange(0, BLOCK_M), filled, 0).to(tl.int64)
-    depth = tl.arange(0, BLOCK_K)
-    inputs = x + (pair // TOP_K if GATED else pair)[:, None] * K + depth[None, :]
-    weights = matrices + expert.to(tl.int64) * (2 * N * K if GATED else N * K)
-    weights += (column % N)[:, None] * K + depth[None, :]
-    acc = tl.zeros((BLOCK_N, BLOCK_M) if FLIP else (BLOCK_M, BLOCK_N), tl.float32)
-    up = tl.zeros_like(acc)
-    for begin in range(0, K, BLOCK_K):
-        inside = (depth < (BLOCK_K if K % BLOCK_K == 0 else K - begin))[None, :]
-        a = tl.load(inputs + begin, filled[:, None] & inside, 0.0)
-        acc = _accumulate(a, tl.load(weights + begin, inside, 0.0), acc, FLIP)
-        if GATED:
-            up = _accumulate(a, tl.load(weights + N * K + begin, inside, 0.0), up, FLIP)
-
-    if bias is not None:
-        bias += expert * (2 * N if GATED else N) + ((column % N)[:, None] if FLIP else (column % N)[None, :])
-        acc += tl.load(bias)
-        if GATED:
-            up += tl.load(bias + N)
-    if GATED:
-        acc = activated(acc, up, SLOPE, CUBIC, LIMIT, SHIFT)
-    if FLIP:
-        acc = tl.trans(acc)
-    if not GATED:
-        acc *= tl.load(pair_weights + pair, filled, 0.0)[:, None]
-    tl.store(out + pair[:, None] * N + column[None, :], acc, filled[:, None] & (column < N)[None, :])
+    listed = lists + expert * tokens + row
+    # A tile of ROWS, one that stretches, or one of only a few.
+    shape = 0 if not SPARE else tl.where(rows <= _FEW, 2, tl.where((rows > ROWS) & (rows <= BLOCK_M), 1, 0))
+    for each in tl.static_range(3 if SPARE else 1):
+        if shape == each:
+            _project_rows(
+                x, matrices, bias, out, pair_weights, listed, expert, column, rows,
+                _FEW if each == 2 else ROWS, _FEW if each == 1 else 0,
+                TOP_K, N, K, BLOCK_N, BLOCK_K, SLOPE, CUBIC, LIMIT, SHIFT,
+            )  # fmt: skip
 
 
 @triton.jit
-def _accumulate(x: tl.tensor, weights: tl.tensor, acc: tl.tensor, FLIP: tl.constexpr) -> tl.tensor:
-    if FLIP:
+def _project_rows(
+    x: tl.tensor, matrices: tl.tensor, bias: tl.tensor, out: tl.tensor, pair_weights: tl.tensor, listed: tl.tensor,
+    expert: tl.tensor, first_column: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr, MORE: tl.constexpr,
+    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Up to ROWS rows, and MORE in a product of their own."""
+    GATED: tl.constexpr = pair_weights is None
+    HALVES: tl.constexpr = 2 if GATED else 1
+    column, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    first = expert.to(tl.int64) * (HALVES * N)
+    weights = matrices + first * K + ((column % N)[:, None] * K + depth[None, :])
+    pair, gate = _listed(listed, rows, 0, ROWS), _zeros(ROWS, BLOCK_N)
+    inputs, up = x + (pair // TOP_K if GATED else pair)[:, None] * K + depth[None, :], gate
+    if MORE:
+        more_pair, more_gate = _listed(listed, rows, ROWS, MORE), _zeros(MORE, BLOCK_N)
+        more_inputs, more_up = x + (more_pair // TOP_K if GATED else more_pair)[:, None] * K + depth[None, :], more_gate
+    for begin in range(0, K, BLOCK_K):
+        inside = (depth < (BLOCK_K if K % BLOCK_K == 0 else K - begin))[None, :]
+        a = tl.load(inputs + begin, (tl.arange(0, ROWS) < rows)[:, None] & inside, 0.0)
+        gate_weights = tl.load(weights + begin, inside, 0.0)
+        gate = _accumulate(a, gate_weights, gate)
+        if GATED:
+            up_weights = tl.load(weights + N * K + begin, inside, 0.0)
+            up = _accumulate(a, up_weights, up)
+        if MORE:
+            b = tl.load(more_inputs + begin, (tl.arange(0, MORE) + ROWS < rows)[:, None] & inside, 0.0)
+            more_gate = _accumulate(b, gate_weights, more_gate)
+            if GATED:
+                more_up = _accumulate(b, up_weights, more_up)
+
+    if bias is not None:
+        bias += first + column % N
+    _store(gate, up, bias, out, pair_weights, pair, rows, column, N, SLOPE, CUBIC, LIMIT, SHIFT)
+    if MORE:
+        _store(
+            more_gate, more_up, bias, out, pair_weights, more_pair, rows - ROWS, column, N, SLOPE, CUBIC, LIMIT, SHIFT
+        )
+
+
+@triton.jit
+def _listed(listed: tl.tensor, rows: tl.tensor, FIRST: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    row = tl.arange(0, ROWS) + FIRST
+    return tl.load(listed + row, row < rows, 0).to(tl.int64)
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs."""
+    return tl.zeros((COLUMNS, ROWS) if ROWS < _SOME else (ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _accumulate(x: tl.tensor, weights: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if x.shape[0] < _SOME:
         acc = tl.dot(weights, tl.trans(x), acc, input_precision="ieee")
     else:
         acc = tl.dot(x, tl.trans(weights), acc, input_precision="ieee")
     return acc
+
+
+@triton.jit
+def _store(
+    acc: tl.tensor, up: tl.tensor, bias: tl.tensor, out: tl.tensor, pair_weights: tl.tensor, pair: tl.tensor,
+    rows: tl.tensor, column: tl.tensor, N: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+) -> None:  # fmt: skip
+    filled = tl.arange(0, pair.shape[0]) < rows
+    if pair.shape[0] < _SOME:
+        acc, up = tl.trans(acc), tl.trans(up)
+    if bias is not None:
+        acc += tl.load(bias)[None, :]
+    if pair_weights is None:
+        if bias is not None:
+            up += tl.load(bias + N)[None, :]
+        acc = activated(acc, up, SLOPE, CUBIC, LIMIT, SHIFT)
+    else:
+        acc *= tl.load(pair_weights + pair, filled, 0.0)[:, None]
+    tl.store(out + pair[:, None] * N + column[None, :], acc, filled[:, None] & (column < N)[None, :])
 
 
 def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN) -> Tensor:
@@ -76,9 +139,9 @@ def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, for
         x: Tensor, matrices: Matrices, bias: Tensor | None, n: int, weights: Tensor | None, tile: tiles.Tile
     ) -> Tensor:
         out = x.new_empty((pairs, n))
-        _project[groups.grid(pairs, n, tile)](
+        _project[groups.grid(pairs, n, tile._replace(rows=1 << tile.rows.bit_length() >> 1))](
             x, matrices, bias, out, weights, *groups, tokens, count, top_k, n, x.shape[1],
-            triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth, *form.activation,
+            tile.rows, tile.columns, tile.depth, *form.activation,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
@@ -101,11 +164,13 @@ def add_choices(
     return total
 
 
+@chained
 @triton.jit
 def _sum_choices(
     parts: tl.tensor, experts: tl.tensor, out: tl.tensor,
     CHOICES: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = add_choices(parts, experts, token, column, CHOICES, TOP_K, WIDTH)

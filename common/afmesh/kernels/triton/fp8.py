@@ -11,6 +11,8 @@ from torch import Tensor
 
 from afmesh.kernels.fp8 import DTYPE, Fp8
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.chaining import chained, follow, lead
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.triton.splitting import add_splits, plan_splits
 from afmesh.spec import sizes
 
@@ -27,10 +29,12 @@ def round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return (x * inverse[:, None]).to(tl.float8e4nv), exponent.to(tl.float32, bitcast=True)
 
 
+@chained
 @triton.jit
 def _quantize(
     x: tl.tensor, stride: int, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     column = block[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
@@ -47,12 +51,14 @@ def quantize(x: Tensor) -> Fp8:
     return out
 
 
+@chained
 @triton.jit(do_not_specialize=["rows", "span"])
 def _linear(
     x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, weight_scales: tl.tensor, out: tl.tensor,
     rows: int, span: int, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` is [splits, rows, N]. Each split adds up `span` blocks."""
+    lead()
     BLOCKS: tl.constexpr = (K + FP8_BLOCK - 1) // FP8_BLOCK
     # With few rows the weights take the tall side of the product, which Hopper's matrix instruction needs.
     FLIP: tl.constexpr = BLOCK_M < 64
@@ -91,7 +97,7 @@ def linear(x: Tensor, weight: Fp8) -> Tensor:
     rows, (n, k) = len(x), weight.values.shape
     tile, blocks = tiles.fp8_tile(rows), weight.scales.shape[1]
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(n, tile.columns)
-    span, parts = plan_splits(x, n, blocks, tile.depth * tiles.processors(x.device) // (grid[0] * grid[1]))
+    span, parts = plan_splits(x, n, blocks, tile.depth * GPU.processors // (grid[0] * grid[1]))
     _linear[(*grid, len(parts))](
         *quantize(x), *weight, parts, rows, span, n, k, tile.rows, tile.columns,
         num_warps=tile.warps, num_stages=tile.stages,

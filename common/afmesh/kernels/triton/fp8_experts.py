@@ -15,7 +15,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from afmesh.kernels.fp8 import DTYPE, Fp8
 from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.activation import activated
+from afmesh.kernels.triton.chaining import chained, follow, lead
 from afmesh.kernels.triton.fp8 import FP8_BLOCK, round_blocks
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.triton.grouping import Groups, find_tile, group
 from afmesh.kernels.types import ExpertForm, Routed
 from afmesh.spec import sizes
@@ -38,6 +40,7 @@ def stack(matrices: Sequence[Fp8]) -> Fp8:
     return Fp8(values, torch.stack([matrix.scales for matrix in matrices]))
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _round(
     x: tl.tensor, lists: tl.tensor, counts: tl.tensor, values: tl.tensor, stride: int, scales: tl.tensor, tokens: int,
@@ -45,6 +48,7 @@ def _round(
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Makes one sorted row: with `lists` from its token, and without by activating the same row of x."""
+    follow()
     row = tl.program_id(0)
     each = tl.arange(0, BLOCK_E)
     sizes = tl.load(counts + each, each < EXPERTS, 0)
@@ -67,6 +71,7 @@ def _round(
     tl.store(scales + block * tl.num_programs(0) + row, scale, block * FP8_BLOCK < WIDTH)
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens", "pairs"])
 def _project(
     tall: tl.tensor, some: tl.tensor, few: tl.tensor, fewest: tl.tensor, x_scales: tl.tensor,
@@ -80,6 +85,7 @@ def _project(
     The first four all read the sorted inputs. BLOCK_M is TALL, which may be zero, and up to _FEW more.
     With both, an expert's last tile stretches to _SOME more, which costs less than a further tile.
     """
+    lead()
     SPARE: tl.constexpr = _SOME - _FEW if TALL and BLOCK_M > TALL else 0
     expert, column, row, rows, earlier = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N, SPARE)
     if expert >= EXPERTS:
@@ -206,7 +212,7 @@ def _rounded(
 
 
 def _in_blocks(matrix: Tensor, rows: int) -> TensorDescriptor | Tensor:
-    return TensorDescriptor.from_tensor(matrix, [rows, sizes.FP8_BLOCK]) if tiles.has_tma(matrix.device) else matrix
+    return TensorDescriptor.from_tensor(matrix, [rows, sizes.FP8_BLOCK]) if GPU.has_tma else matrix
 
 
 def experts(routed: Routed, gate_up: Fp8, down: Fp8, load: Tensor, form: ExpertForm) -> Tensor:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.triton.experts import add_choices
 from afmesh.kernels.triton.fp8 import FP8_BLOCK, round_blocks
 from afmesh.kernels.types import Routed
@@ -19,6 +20,7 @@ from afmesh.spec.placement import TURNS, Placement
 from afmesh.spec.rows import ANSWERED, BELLS, STEP_SHIFT, RowFormat
 
 _BLOCK = 1024
+_SENDING_PROGRAMS = 256  # enough to fill a GPU. Each further one waits its turn at the counter
 _ANSWERED, _BELLS, _STEP_SHIFT, _TURNS = map(tl.constexpr, (ANSWERED, BELLS, STEP_SHIFT, TURNS))
 _BELLS_AT_ONCE = tl.constexpr(32)
 
@@ -78,15 +80,17 @@ class Tables:
         self._width.copy_(torch.tensor([placement.ep * placement.tp], dtype=torch.int32))
 
 
+@chained
 @triton.jit(do_not_specialize=["signals", "tokens", "label"], do_not_specialize_on_alignment=["holders"])
 def _send(
     hidden: tl.tensor, experts: tl.tensor, weights: tl.tensor, count: tl.tensor, step: tl.tensor,
     holders: tl.tensor, width: tl.tensor, slots: tl.tensor, rows: tl.tensor, counts: tl.tensor, signals: tl.tensor,
     tokens: int, label: int,
-    SLICES: tl.constexpr, ROUTED: tl.constexpr, AT_ONCE: tl.constexpr, SHARED_AT: tl.constexpr, CAPACITY: tl.constexpr,
+    SLICES: tl.constexpr, ROUTED: tl.constexpr, SHARED_AT: tl.constexpr, CAPACITY: tl.constexpr,
     WIDTH: tl.constexpr, TOP_K: tl.constexpr, EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr,
     SCALES_AT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, ON_GPU: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     # These loads come first, so that they wait for memory together.
     shards, real_tokens, number = tl.load(width), tl.load(count), tl.load(step)
@@ -105,7 +109,7 @@ def _send(
     if SCALES_AT:
         rounded, scales = round_blocks(values.to(tl.float32))
 
-    for shard in range(tl.program_id(1), shards, AT_ONCE):
+    for shard in range(tl.program_id(1), shards, tl.num_programs(1)):
         frame, own = tl.load(slots + 2 * shard), holder == shard // SLICES
         row = tl.where(real, token, -1).to(tl.int32)
         if real and not one_set:
@@ -125,7 +129,7 @@ def _send(
 
     # The program that finishes last rings. A step that is all padding rings nothing, and answers itself.
     tl.debug_barrier()
-    if tl.atomic_add(counts, 1, sem="acq_rel") == tokens * AT_ONCE - 1:
+    if tl.atomic_add(counts, 1, sem="acq_rel") == tokens * tl.num_programs(1) - 1:
         words, empty = signals.to(tl.int64).to(tl.pointer_type(tl.int64)), real_tokens == 0
         bell = (number.to(tl.int64) << _STEP_SHIFT) + label
         tl.store(counts, 0)
@@ -147,8 +151,8 @@ def send(routed: Routed, count: Tensor, step: Tensor, label: int, to: Targets, r
     A frame names only the choices that are its shard's to compute, since other shards may hold the same experts.
     """
     tokens = len(routed.hidden)
-    _send[(tokens, to.at_once)](
-        *routed, count, step, *to[:6], tokens, label, *to[6:], len(to.holders) // 2, to.rows.shape[1],
+    _send[(tokens, min(to.at_once, triton.cdiv(_SENDING_PROGRAMS, tokens)))](
+        *routed, count, step, *to[:6], tokens, label, *to[6:8], len(to.holders) // 2, to.rows.shape[1],
         row.width, row.top_k, row.experts_at, row.bytes, row.fp8 * row.scales_at, triton.next_power_of_2(row.top_k),
         max(triton.next_power_of_2(row.width), _BLOCK), step.is_cuda,
     )  # fmt: skip
@@ -172,6 +176,8 @@ def _combine(
     width: tl.tensor, slots: tl.tensor, rows: tl.tensor, out: tl.tensor,
     AT_ONCE: tl.constexpr, CAPACITY: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Not `chained`, as what comes before it is the stream's wait for the replies."""
+    follow()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     shards, total = tl.load(width), tl.zeros((BLOCK,), tl.float32)
@@ -198,6 +204,7 @@ def _gather(
     EXPERTS_AT: tl.constexpr, ROW_BYTES: tl.constexpr, SCALES_AT: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     frame = tl.arange(0, FRAMES)
     rows = tl.load(table + 3 * frame)
@@ -242,11 +249,13 @@ def gather(table: Tensor, places: Tensor, row: RowFormat, into: Routed, targets:
     )  # fmt: skip
 
 
+@chained
 @triton.jit
 def _scatter(
     parts: tl.tensor, experts: tl.tensor, targets: tl.tensor,
     CHOICES: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target = tl.load(targets + token)
@@ -263,8 +272,10 @@ def scatter(parts: Tensor, experts: Tensor, targets: Tensor) -> None:
     )
 
 
+@chained
 @triton.jit(do_not_specialize=["done"])
 def _answer(done: tl.tensor, ON_GPU: tl.constexpr) -> None:
+    follow()
     _fence(ON_GPU)
     tl.store(done.to(tl.int64).to(tl.pointer_type(tl.int64)), 1)
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.types import Gate, Routed
 
 _TAKEN = tl.constexpr(-(2**31))  # below every key
@@ -42,6 +43,7 @@ def _keep_groups(
     return kept
 
 
+@chained
 @triton.jit
 def _gate(
     logits: tl.tensor, logit_stride: int, count: tl.tensor, bias: tl.tensor, gains: tl.tensor,
@@ -50,6 +52,7 @@ def _gate(
     SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr,
     RENORMALIZE: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     real = token < tl.load(count)
     expert = tl.arange(0, BLOCK_E)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.triton.tiles import Tile
 
 
@@ -23,21 +24,25 @@ class Groups(NamedTuple):
         return (row_tiles * triton.cdiv(columns, tile.columns),)
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(
     experts: tl.tensor, lists: tl.tensor, counts: tl.tensor, load: tl.tensor, tokens: int,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert."""
+    follow()
     expert = tl.program_id(0)
     count = tl.zeros((), tl.int32)
-    for begin in range(0, tokens * TOP_K, BLOCK):
-        pair = begin + tl.arange(0, BLOCK)
-        mine = tl.load(experts + pair, pair < tokens * TOP_K, -1) == expert
-        place = count + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(lists + expert * tokens + place, pair, mine & (place < tokens))
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, tl.minimum(count, tokens))
+    choice = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    for begin in range(0, tokens, BLOCK):
+        token = (begin + tl.arange(0, BLOCK))[:, None]
+        chosen = tl.load(experts + token * TOP_K + choice, (token < tokens) & (choice < TOP_K), -1)
+        pair = tl.max(tl.where(chosen == expert, token * TOP_K + choice, -1), 1)  # a token chooses it at most once
+        mine = (pair >= 0).to(tl.int32)
+        tl.store(lists + expert * tokens + count + tl.cumsum(mine, 0) - 1, pair, pair >= 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
     tl.atomic_add(load + expert, count.to(tl.int64), sem="relaxed")
     tl.atomic_add(load + tl.num_programs(0) + expert, (count > 0).to(tl.int64), sem="relaxed")
 
@@ -45,8 +50,7 @@ def _list_pairs(
 def group(chosen: Tensor, experts: int, load: Tensor) -> Groups:
     tokens, top_k = chosen.shape
     groups = Groups(chosen.new_empty((experts, tokens)), chosen.new_empty(experts))
-    pairs = tokens * top_k
-    block, warps = (512, 4) if pairs <= 1024 else (2048, 8) if pairs <= 2048 else (4096, 16)
+    block, warps = (128, 4) if tokens <= 128 else (512, 8) if tokens <= 512 else (2048, 16)
     _list_pairs[(experts,)](chosen, *groups, load, tokens, top_k, block, num_warps=warps)
     return groups
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.gating import ordered
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.types import PAGE, PagedBatch
 from afmesh.spec.sizes import INDEX_BYTES
 
@@ -21,27 +22,24 @@ def _padded(length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _context(
-    token: tl.tensor, positions: tl.tensor, slots: tl.tensor, starts: tl.tensor, page_starts: tl.tensor, sequences: int
+    token: tl.tensor, positions: tl.tensor, slots: tl.tensor, owners: tl.tensor, page_starts: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """How many tokens it could see, which is none for padding, and where its sequence's pages begin."""
-    sequence = tl.zeros((), tl.int32)
-    for begin in range(1, sequences, 512):
-        each = begin + tl.arange(0, 512)
-        sequence += tl.sum((tl.load(starts + each, each < sequences, 2**30) <= token).to(tl.int32))
-    return tl.where(tl.load(slots + token) >= 0, tl.load(positions + token) + 1, 0), tl.load(page_starts + sequence)
+    length = tl.where(tl.load(slots + token) >= 0, tl.load(positions + token) + 1, 0)
+    return length, tl.load(page_starts + tl.load(owners + token))
 
 
-@triton.jit(do_not_specialize=["first_token", "sequences"])
+@triton.jit(do_not_specialize=["first_token"])
 def _score(
     q: tl.tensor, weights: tl.tensor, weight_stride: int, keys: tl.tensor, scores: tl.tensor, longest: int,
-    positions: tl.tensor, slots: tl.tensor, starts: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    first_token: int, sequences: int,
+    positions: tl.tensor, slots: tl.tensor, owners: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
+    first_token: int,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs of one token divide its context."""
     token = (first_token + tl.program_id(0)).to(tl.int64)
-    length, first_page = _context(token, positions, slots, starts, page_starts, sequences)
+    length, first_page = _context(token, positions, slots, owners, page_starts)
     span = tl.cdiv(tl.cdiv(length, tl.num_programs(1)), BLOCK_N) * BLOCK_N
     if length <= TOP_K or tl.program_id(1) * span >= length:
         return
@@ -74,15 +72,15 @@ def _count(scores: tl.tensor, length: tl.tensor, base: tl.tensor, step: tl.tenso
     return tl.sum(counts)
 
 
-@triton.jit(do_not_specialize=["first_token", "sequences"])
+@triton.jit(do_not_specialize=["first_token"])
 def _pick(
     scores: tl.tensor, longest: int, picked: tl.tensor, lengths: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, starts: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    first_token: int, sequences: int, TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    positions: tl.tensor, slots: tl.tensor, owners: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
+    first_token: int, TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Narrows a range of scores by two bits a pass, until all that are in it are wanted, or are equal."""
     token = (first_token + tl.program_id(0)).to(tl.int64)
-    length, first_page = _context(token, positions, slots, starts, page_starts, sequences)
+    length, first_page = _context(token, positions, slots, owners, page_starts)
     tl.store(lengths + token, tl.minimum(length, TOP_K))
     scores += tl.program_id(0).to(tl.int64) * longest
     base, width = tl.full((), _LOWEST, tl.int64), tl.full((), 2**32, tl.int64)
@@ -118,14 +116,12 @@ def pick_tokens(q: Tensor, weights: Tensor, keys: Tensor, batch: PagedBatch, top
     picked, lengths = batch.slots.new_empty((tokens, top_k)), batch.slots.new_empty(tokens)
     scores = q.new_empty((min(tokens, INDEX_BYTES // (4 * longest)), longest), dtype=torch.int32)
     tile, block_h, block_d = tiles.index_tile(q), *(max(triton.next_power_of_2(size), 16) for size in (heads, width))
-    tables = batch.positions, batch.slots, batch.starts, batch.page_starts, batch.pages
+    tables = batch.positions, batch.slots, batch.owners, batch.page_starts, batch.pages
     for first in range(0, tokens, len(scores)):
         rows = min(len(scores), tokens - first)
-        _score[(rows, triton.cdiv(tile.depth * tiles.processors(q.device), rows))](
-            q, weights, weights.stride(0), keys, scores, longest, *tables, first, len(batch.lengths),
+        _score[(rows, triton.cdiv(tile.depth * GPU.processors, rows))](
+            q, weights, weights.stride(0), keys, scores, longest, *tables, first,
             heads, width, top_k, PAGE, block_h, tile.columns, block_d, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        _pick[(rows,)](
-            scores, longest, picked, lengths, *tables, first, len(batch.lengths), top_k, PAGE, tile.rows, num_warps=8
-        )
+        _pick[(rows,)](scores, longest, picked, lengths, *tables, first, top_k, PAGE, tile.rows, num_warps=8)
     return batch.picking(picked, lengths)

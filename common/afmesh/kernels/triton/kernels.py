@@ -1,4 +1,4 @@
-"""The CUDA backend. Dense products with 16-bit matrices stay with cuBLAS."""
+"""The CUDA backend. Dense products of several tokens with 16-bit matrices stay with cuBLAS."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -24,7 +24,9 @@ from afmesh.kernels.triton import (
     packed,
     rotary,
     sampling,
+    single,
     strips,
+    uploading,
 )
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, Prepared, Routed, Strips
 
@@ -38,12 +40,14 @@ class TritonKernels(Kernels):
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     rotate_and_store_latent = staticmethod(rotary.rotate_and_store_latent)
     attend = staticmethod(attention.attend)
+    attend_expanded = staticmethod(attention.attend_expanded)
     pick_tokens = staticmethod(indexer.pick_tokens)
     convolve = staticmethod(convolution.convolve)
     delta_rule = staticmethod(delta.delta_rule)
     gate = staticmethod(gating.gate)
     activate = staticmethod(activation.activate)
     sum_choices = staticmethod(experts.sum_choices)
+    upload = staticmethod(uploading.upload)
     adjust = staticmethod(adjusting.adjust)
     sample = staticmethod(sampling.sample)
 
@@ -76,6 +80,8 @@ class TritonKernels(Kernels):
             out = packed.linear(x, weight)
         elif isinstance(weight, Fp8):
             out = fp8.linear(x, weight)
+        elif single.suits(x, cast(Tensor, weight)):
+            return single.linear(x, cast(Tensor, weight), bias, x.dtype)
         else:
             return super().linear(x, weight, bias)
         return out if bias is None else out.add_(bias)
@@ -86,9 +92,17 @@ class TritonKernels(Kernels):
         if isinstance(gate_up, Strips) and isinstance(down, Strips):
             assert routed.hidden.dtype == self._dtype
             return packed.experts(routed, gate_up, down, load, form)
+        if (
+            isinstance(gate_up, Tensor)
+            and isinstance(down, Tensor)
+            and all(single.suits(routed.hidden, own) for own in (gate_up, down))
+        ):
+            return single.experts(routed, gate_up, down, load, form)
         return experts.experts(routed, gate_up, down, load, form)
 
     def linear_in_float32(self, x: Tensor, weight: Prepared) -> Tensor:
         if x.dtype == torch.float32:
             return self.linear(x, weight)
+        if single.suits(x, cast(Tensor, weight)):
+            return single.linear(x, cast(Tensor, weight), None, torch.float32)
         return torch.mm(x, cast(Tensor, weight).T, out_dtype=torch.float32)

@@ -4,12 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
 
+
+@chained
 @triton.jit
 def _add_norm(
     x: tl.tensor, x_stride: int, scale: float, residual: tl.tensor, weight: tl.tensor, eps: float,
     out: tl.tensor, out_stride: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -36,11 +40,13 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> No
     add_norm(x, 1.0, None, weight, eps, x if out is None else out)
 
 
+@chained
 @triton.jit
 def _gated_norm(
     x: tl.tensor, gate: tl.tensor, gate_stride: int, weight: tl.tensor, eps: float,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token = tl.program_id(0).to(tl.int64)
     head, column = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (head < HEADS) & (column < WIDTH)

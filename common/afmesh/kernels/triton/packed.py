@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from afmesh.kernels.triton import packed_tiles, strips, tiles
+from afmesh.kernels.triton import packed_tiles, strips
 from afmesh.kernels.triton.activation import activated
+from afmesh.kernels.triton.chaining import chained, follow, lead
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.triton.grouping import find_tile, group
 from afmesh.kernels.triton.splitting import add_splits, plan_splits
 from afmesh.kernels.triton.widening import widen
@@ -56,6 +58,7 @@ def _product(
     return acc
 
 
+@chained
 @triton.jit(do_not_specialize=["rows", "span"])
 def _linear(
     x: tl.tensor, stride: int, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
@@ -63,6 +66,7 @@ def _linear(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` is [splits, rows, N]. Each split adds up `span` blocks."""
+    lead()
     row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     column, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     strip, begin = tl.minimum(column // STRIP, (N - 1) // STRIP), split * span * BLOCK_K
@@ -79,9 +83,7 @@ def linear(x: Tensor, weight: Strips) -> Tensor:
     x = x if weight.order is None else x.index_select(1, weight.order[0])
     rows, n, k, tile = len(x), weight.n, weight.k, packed_tiles.tile_for(0.6 * len(x), x)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(n, tile.columns)
-    span, parts = plan_splits(
-        x, n, triton.cdiv(k, tile.depth), _PROGRAMS * tiles.processors(x.device) // (grid[0] * grid[1])
-    )
+    span, parts = plan_splits(x, n, triton.cdiv(k, tile.depth), _PROGRAMS * GPU.processors // (grid[0] * grid[1]))
     _linear[(*grid, len(parts))](
         x, x.stride(0), *weight[:4], parts, rows, span, *weight[5:], tile.rows, tile.columns, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -89,6 +91,7 @@ def linear(x: Tensor, weight: Strips) -> Tensor:
     return add_splits(parts, x.dtype)
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor, bias: tl.tensor,
@@ -98,6 +101,7 @@ def _project(
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Through matrices of N rows. Without `pair_weights`: gate and up, activated. With them: down, weighted."""
+    lead()
     HALVES: tl.constexpr = 2 if pair_weights is None else 1
     WIDTH: tl.constexpr = N // HALVES
     expert, first_column, first_row, rows, _ = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
@@ -146,11 +150,13 @@ def experts(routed: Routed, gate_up: Strips, down: Strips, load: Tensor, form: E
     return project(inner, 1, down, form.down_bias, routed.weights).view(tokens, top_k, down.n)
 
 
+@chained
 @triton.jit
 def _gather(
     x: tl.tensor, experts: tl.tensor, orders: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     pair, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(experts + pair)
     if expert >= 0:

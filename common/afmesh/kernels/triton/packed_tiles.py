@@ -6,7 +6,7 @@ tests/benchmarks/four_bits.py ranks them.
 
 import torch
 
-from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.triton.tiles import Tile
 
 
@@ -20,6 +20,6 @@ def tile_for(rows: float, like: torch.Tensor) -> Tile:
         return Tile(16, 128, 64, 4, 5)
     if rows <= 22:
         return Tile(32, 128, 64, 4, 4)
-    if rows <= 96 or not tiles.has_tma(like.device):
+    if rows <= 96 or not GPU.has_tma:
         return Tile(64, 128, 64, 4, 4)
     return Tile(128, 128, 64, 4, 4)

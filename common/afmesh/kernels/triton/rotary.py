@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.types import PagedBatch, Rotary
 
 _HEADS_A_PROGRAM = 8
@@ -24,6 +25,7 @@ def _angles(
     return tl.load(at, column < HALF, 1.0), tl.load(at + HALF, column < HALF, 0.0)
 
 
+@chained
 @triton.jit
 def _rotate_and_store(
     q: tl.tensor, q_stride: int, kv: tl.tensor, kv_stride: int, norms: tl.tensor, eps: float, angles: tl.tensor,
@@ -35,6 +37,7 @@ def _rotate_and_store(
 
     Values that do not rotate are paired up too, at an angle of zero.
     """
+    follow()
     token = tl.program_id(0).to(tl.int64)
     is_query = tl.program_id(1) < tl.cdiv(HEADS, BLOCK_H)
     first = (tl.program_id(1) - tl.where(is_query, 0, tl.cdiv(HEADS, BLOCK_H))) * BLOCK_H
@@ -88,13 +91,15 @@ def rotate_and_store(
     )  # fmt: skip
 
 
+@chained
 @triton.jit
 def _rotate_and_store_latent(
-    q: tl.tensor, q_stride: int, q_head_stride: int, out: tl.tensor, latent: tl.tensor, latent_stride: int,
-    angles: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    q: tl.tensor, q_stride: int, q_head_stride: int, out: tl.tensor, out_stride: int, out_head_stride: int,
+    latent: tl.tensor, latent_stride: int, angles: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     WIDTH: tl.constexpr = RANK + 2 * HALF
     APART: tl.constexpr = 1 if INTERLEAVED else HALF
     token = tl.program_id(0).to(tl.int64)
@@ -106,7 +111,8 @@ def _rotate_and_store_latent(
     inside = (head < HEADS) & (column < HALF)
     source = q + token * q_stride + head * q_head_stride + lows
     low, high = tl.load(source, inside).to(tl.float32), tl.load(source + APART, inside).to(tl.float32)
-    target = out + (token * HEADS + head) * WIDTH + column
+    target = out + token * out_stride + head * out_head_stride + column
+    tl.debug_barrier()  # it may be the source
     tl.store(target, low * cos - high * sin, inside)
     tl.store(target + HALF, high * cos + low * sin, inside)
 
@@ -125,8 +131,8 @@ def rotate_and_store_latent(
 ) -> None:
     tokens, heads, dim = q.shape
     rank, angles, interleaved = latent.shape[1] - dim, rotary.angles, rotary.pairing == "neighbours"
-    assert out.stride() == (heads * (rank + dim), rank + dim, 1)
     _rotate_and_store_latent[(tokens, triton.cdiv(heads, 16))](
-        q, q.stride(0), q.stride(1), out, latent, latent.stride(0), angles, cache, batch.positions, batch.slots,
-        heads, rank, dim // 2, interleaved, 16, triton.next_power_of_2(rank), triton.next_power_of_2(dim // 2),
+        q, *q.stride()[:2], out, *out.stride()[:2], latent, latent.stride(0), angles, cache,
+        batch.positions, batch.slots, heads, rank, dim // 2, interleaved,
+        16, triton.next_power_of_2(rank), triton.next_power_of_2(dim // 2),
     )  # fmt: skip

@@ -5,11 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from afmesh.kernels.triton.chaining import chained, follow
+
 _MAX_SPLITS = 8
 
 
+@chained
 @triton.jit(do_not_specialize=["splits"])
 def _add_splits(parts: tl.tensor, out: tl.tensor, splits: int, WIDTH: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * 512 + tl.arange(0, 512)
     split = tl.arange(0, SPLITS)[:, None]

@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from afmesh.attention.scheduler.scheduler import Plan
-from afmesh.kernels.types import PAGE, PagedBatch, Sampling
+from afmesh.kernels.reference import Kernels
+from afmesh.kernels.types import PAGE, LongChunk, PagedBatch, Sampling
 from afmesh.models.kv_cache import KvCache
+from afmesh.spec.model import ModelSpec
 from afmesh.spec.pools import pages_for
 
-_TOKEN_FIELDS = ("tokens", "positions", "slots", "window_slots")
+_TOKEN_FIELDS = ("tokens", "positions", "slots", "owners", "window_slots")
 _SEQUENCE_FIELDS = ("lengths", "page_starts", "window_starts", "last_rows", *Sampling._fields[:-1])
 _FLOAT_FIELDS = ("temperature", "top_p", "min_p")
 
@@ -23,26 +25,40 @@ class Shape(NamedTuple):
     tokens: int
     sequences: int
     decodes: int
-    longest_chunk: int
+    prefills: int
 
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
         sizes = [chunk.size for chunk in plan]
-        return cls(sum(sizes), len(sizes), sizes.count(1), max(sizes))
+        return cls(sum(sizes), len(sizes), decodes := sizes.count(1), len(sizes) - decodes)
 
     @classmethod
     def of_decodes(cls, size: int) -> "Shape":
-        return cls(size, size, size, 1)
+        return cls(size, size, size, 0)
 
     def layout(self) -> dict[str, slice]:
-        """Each field's slice of the int32 buffer. Kernels are compiled for 16-byte alignment."""
+        """Each field's slice of the int32 buffer. Kernels are compiled for 16-byte alignment.
+
+        The sequences' fields come first, so that the sampler's graph finds them whatever the number of tokens.
+        """
         sizes = {"count": 1, "starts": self.sequences + 1, "states": 2 * self.sequences}
-        sizes |= dict.fromkeys(_TOKEN_FIELDS, self.tokens) | dict.fromkeys(_SEQUENCE_FIELDS, self.sequences)
+        sizes |= dict.fromkeys(_SEQUENCE_FIELDS, self.sequences) | dict.fromkeys(_TOKEN_FIELDS, self.tokens)
         slices, at = {}, 0
         for name, size in sizes.items():
             slices[name] = slice(at, at + size)
             at += -(-size // 4) * 4
         return slices | {"pages": slice(at, None)}
+
+
+def long_chunks(plan: Plan, spec: ModelSpec) -> tuple[LongChunk, ...]:
+    """The last chunks, as far as their latents are worth expanding."""
+    found: list[LongChunk] = []
+    for index in reversed(range(len(plan))):
+        _, start, size, *_ = plan[index]
+        if not spec.expands(size, start + size):
+            break
+        found.insert(0, LongChunk(size, start + size, sum(len(chunk.request.pages) for chunk in plan[:index])))
+    return tuple(found)
 
 
 class StepInputs(NamedTuple):
@@ -53,7 +69,10 @@ class StepInputs(NamedTuple):
 
 
 class InputBuffer:
-    def __init__(self, tokens: int, sequences: int, cache: KvCache, device: torch.device, depth: int) -> None:
+    def __init__(
+        self, tokens: int, sequences: int, cache: KvCache, kernels: Kernels, device: torch.device, depth: int
+    ) -> None:
+        self._upload = kernels.upload
         self._windowed, self._recurrent = cache.window > 0, cache.recurrent
         pages = sequences * pages_for(cache.positions) * (1 + self._windowed)
         words = Shape(tokens, sequences, 0, 0).layout()["pages"].start + pages
@@ -82,6 +101,7 @@ class InputBuffer:
             put("count", [len(tokens)])
             put("tokens", tokens)
             put("positions", positions)
+            put("owners", np.repeat(np.arange(len(plan)), sizes))
             listed = self._windowed * [chunk.request.window_pages for chunk in plan]
             listed[:0] = [chunk.request.pages for chunk in plan]
             pages = np.frombuffer(b"".join(listed), np.int32)
@@ -105,14 +125,15 @@ class InputBuffer:
             for name, values in zip(plan[0].request.sampling._fields, settings, strict=True):
                 put(name, values)
             used += len(pages)
-        self._device[:used].copy_(staged[:used], non_blocking=True)
+        self._upload(staged[:used], self._device)
 
-    def views(self, shape: Shape) -> StepInputs:
+    def views(self, shape: Shape, long: tuple[LongChunk, ...] = ()) -> StepInputs:
         at = {name: self._device[part] for name, part in shape.layout().items()}
         at |= {name: at[name].view(torch.float32) for name in _FLOAT_FIELDS}
         batch = PagedBatch(
-            at["count"], at["positions"], at["slots"], at["starts"], at["lengths"], at["page_starts"], at["pages"],
-            shape.decodes, shape.longest_chunk, at["window_slots"], at["window_starts"], at["states"].view(-1, 2),
+            at["count"], at["positions"], at["slots"], at["owners"],
+            at["starts"], at["lengths"], at["page_starts"], at["pages"], shape.decodes, shape.prefills,
+            at["window_slots"], at["window_starts"], at["states"].view(-1, 2), long_chunks=long,
         )  # fmt: skip
         sampling = Sampling(at["temperature"], at["top_p"], at["min_p"], at["top_k"], at["seed"], at["lengths"])
         return StepInputs(at["tokens"], batch, at["last_rows"], sampling)

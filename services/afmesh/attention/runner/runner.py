@@ -1,7 +1,7 @@
 """Executes one lane's planned steps on the device: by graph replay where it can, eagerly otherwise."""
 
-from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,20 +9,19 @@ from torch import Tensor
 
 from afmesh.attention.ffn_client.colocated import LocalRoute
 from afmesh.attention.ffn_client.route import Route
-from afmesh.attention.runner.inputs import InputBuffer, Shape
+from afmesh.attention.runner.inputs import InputBuffer, Shape, long_chunks
+from afmesh.attention.runner.padding import graph_shapes, padded
 from afmesh.attention.runner.sampler import Sampler
 from afmesh.attention.runner.stopwatch import DeviceStopwatch, HostStopwatch, MarkedPort, Stopwatch
 from afmesh.attention.scheduler.scheduler import Plan, StepScores
+from afmesh.kernels.types import LongChunk
 from afmesh.models.decoder import Decoder, Pausing, exhaust
 from afmesh.models.kv_cache import KvCache
 from afmesh.spec.rows import STEP_MODULUS
-from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 from afmesh.transport import cuda
 from afmesh.worker.graphs import GraphPool
 
 AnyRoute = Route | LocalRoute
-
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, MAX_GRAPH_SEQUENCES)
 
 
 class Launched(NamedTuple):
@@ -57,17 +56,15 @@ class Runner:
             for _ in range(self.depth)
         ]
         sequences = min(sequences, tokens)
-        self._sizes = [size for size in _GRAPH_SIZES if size < sequences] if graphs else []
-        if graphs and sequences <= _GRAPH_SIZES[-1]:
-            self._sizes.append(sequences)
+        self._shapes = graph_shapes(tokens, sequences) if graphs else []
         self._sequences = sequences
-        self._inputs = InputBuffer(tokens, sequences, cache, device, self.depth)
+        self._inputs = InputBuffer(tokens, sequences, cache, decoder.kernels, device, self.depth)
         self._sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._results = [torch.zeros(sequences, dtype=torch.int32, pin_memory=on_gpu) for _ in range(self.depth)]
         self._hidden = decoder.embeddings.new_zeros((tokens, decoder.spec.hidden_size))
-        self._sampler = Sampler(decoder, self._hidden, self._sampled, bool(self._sizes))
+        self._sampler = Sampler(decoder, self._hidden, self._sampled, graphs)
         self._step = 0
-        self._graphs: dict[tuple[int, int], int] = {}  # by size and variant
+        self._graphs: dict[tuple[Shape, int], int] = {}  # by shape and variant
         if graphs:
             self._pool = GraphPool()
         # A graph names its events, and a step's must last until they are read. So marks need a graph for each step.
@@ -81,18 +78,18 @@ class Runner:
     def idle(self) -> bool:
         return self._stream is None or bool(self._stream.query())
 
-    def graph_size(self, plan: Plan) -> int:
-        """The size of the graph that can run this step, or zero."""
-        index = bisect_left(self._sizes, len(plan))
-        return self._sizes[index] if index < len(self._sizes) and plan[-1].size == 1 and self._sampler.fits(plan) else 0
+    def graph_for(self, plan: Plan) -> Shape | None:
+        """The shape of the graph that can run this step."""
+        shape = padded(Shape.of(plan), self._shapes)
+        return shape if shape and not long_chunks(plan, self._decoder.spec) and self._sampler.fits(plan) else None
 
     def launch(
-        self, plan: Plan, graph_size: int, caught_up: Callable[[], bool] = lambda: True, context: bytes = b""
+        self, plan: Plan, graph: Shape | None, caught_up: Callable[[], bool] = lambda: True, context: bytes = b""
     ) -> Pausing[Launched]:
         """`caught_up` says whether the lane's earlier steps have all been applied or discarded."""
-        shape = Shape.of_decodes(graph_size) if graph_size else Shape.of(plan)
+        shape = graph or Shape.of(plan)
         processed = any(chunk.request.processors for chunk in plan)
-        yield from self._launch(plan, shape, graph_size, sample=not processed, context=context)
+        yield from self._launch(plan, shape, bool(graph), long_chunks(plan, self._decoder.spec), not processed, context)
         scores: Callable[[], StepScores] = StepScores
         if processed:
             # The layers run ahead. Only the choice waits for the previous token, so masks are made while they run.
@@ -100,7 +97,7 @@ class Runner:
             adjustments = self._sampler.prepare(plan, shape.sequences)
             if self.route.calls_cuda:
                 yield self.idle  # large copies must not queue up behind a graph that waits for a reply's copy
-            scores = self._sampler.launch(plan, self._inputs.views(shape), adjustments, graph_size)
+            scores = self._sampler.launch(plan, self._inputs.views(shape), adjustments, replay=bool(graph))
         result = self._results[self._step % self.depth]
         result.copy_(self._sampled, non_blocking=True)
         stopwatch = self._stopwatches[self._step % self.depth]
@@ -111,41 +108,56 @@ class Runner:
         if self._stream is None:
             return
         self.activate()
-        eager = [Shape.of_decodes(size) for size in self._sizes or (1, self._sequences)]
-        eager += [Shape(size, 1, 0, size) for size in (8, 64, 256, 512, 1024, self._tokens) if 1 < size <= self._tokens]
-        replayed = [(Shape.of_decodes(size), size) for size in self._sizes[::-1] for _ in range(self._variants)]
-        for shape, graph_size in [(shape, 0) for shape in eager] + replayed:
-            exhaust(self._launch([], shape, graph_size))
-            self._stream.synchronize()
-            self.route.end(self._step)
-        for size in self._sizes[::-1] or [self._sequences]:
-            self._inputs.write([], Shape.of_decodes(size), self._step)
-            self._sampler.warm_up(self._inputs.views(Shape.of_decodes(size)))
+        run = partial(self._run_padding, self._stream)
+        if (most := min(self._tokens, self._cache.positions)) > 1:  # first, while every page's number is still zero
+            run(
+                Shape(most, 1, 0, 1),
+                long=(LongChunk(most, most, 0),) * self._decoder.spec.expands(most, self._cache.positions),
+            )
+        for shape in graph_shapes(self._tokens, self._sequences):
+            run(shape)  # eagerly, as a capture cannot load a kernel
+        largest_first = sorted(self._shapes, reverse=True)
+        for shape in largest_first:
+            for _ in range(self._variants):
+                run(shape, replay=True)
+        for shape in [own for own in largest_first if not own.prefills] or [Shape.of_decodes(self._sequences)]:
+            self._inputs.write([], shape, self._step)
+            self._sampler.warm_up(self._inputs.views(shape))
             self._stream.synchronize()
 
+    def _run_padding(
+        self, stream: torch.cuda.Stream, shape: Shape, replay: bool = False, long: tuple[LongChunk, ...] = ()
+    ) -> None:
+        exhaust(self._launch([], shape, replay, long))
+        stream.synchronize()
+        self.route.end(self._step)
+
     def _launch(
-        self, plan: Plan, shape: Shape, graph_size: int, sample: bool = True, context: bytes = b""
-    ) -> Pausing[None]:
+        self, plan: Plan, shape: Shape, replay: bool, long: tuple[LongChunk, ...],
+        sample: bool = True, context: bytes = b"",
+    ) -> Pausing[None]:  # fmt: skip
         """A graph samples whatever `sample` says: that costs less than a second set of graphs."""
         self._step = (self._step + 1) % STEP_MODULUS
         stopwatch = self._stopwatches[self._step % self.depth]
         if self._stream is None:
             stopwatch.start()  # a CPU writes its own inputs
         self._inputs.write(plan, shape, self._step)
-        self.route.begin(self._step, context, replay=bool(graph_size))
-        if not graph_size:
+        self.route.begin(self._step, context, replay)
+        if not replay:
             if self._stream is not None:
                 stopwatch.start()
-            yield from self._compute(shape, stopwatch, sample)
+            yield from self._compute(shape, stopwatch, sample, long)
             return
         assert self._stream is not None
-        if (key := (graph_size, self._step % self._variants)) not in self._graphs:  # only while warming up
+        if (key := (shape, self._step % self._variants)) not in self._graphs:  # only while warming up
             self._graphs[key] = self._pool.capture(lambda: exhaust(self._compute(shape, stopwatch)))
         stopwatch.start()
         cuda.launch(self._graphs[key], self._stream.cuda_stream)
 
-    def _compute(self, shape: Shape, stopwatch: Stopwatch, sample: bool = True) -> Pausing[None]:
-        tokens, batch, last_rows, sampling = self._inputs.views(shape)
+    def _compute(
+        self, shape: Shape, stopwatch: Stopwatch, sample: bool = True, long: tuple[LongChunk, ...] = ()
+    ) -> Pausing[None]:
+        tokens, batch, last_rows, sampling = self._inputs.views(shape, long)
         if self.depth > 1:
             tokens = torch.where(tokens < 0, self._sampled.index_select(0, (-1 - tokens).clamp_(min=0)), tokens)
             tokens.clamp_(min=0)  # the step before may have sampled NO_TOKEN, and then this one's result is ignored
@@ -153,5 +165,5 @@ class Runner:
         port = MarkedPort(self.route, stopwatch, at_pause) if stopwatch.marks_layers else self.route
         hidden = yield from self._decoder.forward(tokens, batch, self._cache, port, self._hidden[: shape.tokens])
         if sample:
-            last = hidden if shape.decodes == shape.tokens else hidden.index_select(0, last_rows)
+            last = hidden.index_select(0, last_rows) if shape.prefills else hidden
             self._decoder.kernels.sample(self._decoder.logits(last), sampling, self._sampled[: shape.sequences])

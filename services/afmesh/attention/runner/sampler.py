@@ -91,7 +91,7 @@ class Sampler:
         )  # fmt: skip
 
     def launch(
-        self, plan: Plan, inputs: StepInputs, adjustments: Adjustments, graph_size: int
+        self, plan: Plan, inputs: StepInputs, adjustments: Adjustments, replay: bool
     ) -> Callable[[], StepScores]:
         """Returns what reads the scores, once the device has finished."""
         sampled = {
@@ -100,9 +100,9 @@ class Sampler:
             if samples and request.processors and request.processors.logprobs is not None
         }
         prompts: Rows = {}
-        if graph_size:
+        if replay:
             self._stage(adjustments)
-            cuda.launch(self._graphs[graph_size], torch.cuda.current_stream().cuda_stream)
+            cuda.launch(self._graphs[len(inputs.last_rows)], torch.cuda.current_stream().cuda_stream)
         else:
             self._sample(inputs, Adjustments(*map(self._upload, adjustments)), bool(sampled))
             prompts = self._score_prompts(plan)
@@ -118,7 +118,7 @@ class Sampler:
         self._sample(inputs, Adjustments(*map(self._upload, nothing)), score=True)
         if self._pool is not None:
             self._graphs[size] = self._pool.capture(partial(self._sample, inputs, self._graph_inputs, score=True))
-            self.launch([], inputs, nothing, size)
+            self.launch([], inputs, nothing, replay=True)
 
     def _stage(self, adjustments: Adjustments) -> None:
         for given, staged, fixed in zip(adjustments, self._staged, self._graph_inputs, strict=True):

@@ -1,7 +1,8 @@
 """Continuous batching: one token budget covers decode, prefill and its chunks. No tensor is seen here."""
 
+import math
 from bisect import insort_right
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from afmesh.kernels.types import NO_TOKEN
 from afmesh.runtime.fair_queue import FairQueue
 
 MAX_ATTEMPTS = 4  # for one step: more suggest that the request itself takes FFN workers down
+LEAST_CHUNK = 64  # tokens that a prompt gets beside streams, however long its context
 
 FinishReason = Literal["stop", "length", "failed", "invalid", "corrupted"]  # the last: by NaN or infinite logits
 
@@ -96,7 +98,7 @@ class Result(NamedTuple):
     scores: Scores | None = None  # of the token; without one, of the prompt's next tokens
 
 
-Plan = list[Chunk]  # the chunks of one token come first
+Plan = list[Chunk]  # the shortest chunks come first
 
 _NO_SCORES = StepScores()
 
@@ -108,7 +110,12 @@ def _priority(request: Request) -> int:
 class Scheduler:
     """A step is `plan`, then `apply` or `discard`. A lane may plan its next step while one is still in flight."""
 
-    def __init__(self, cache: KvManager, lanes: int, max_sequences: int, budget: int) -> None:
+    def __init__(
+        self, cache: KvManager, lanes: int, max_sequences: int, budget: int,
+        weigh: Callable[[int], float] = lambda position: 1.0,
+    ) -> None:  # fmt: skip
+        """`weigh` says how many tokens of the budget one at some position of a prompt takes, while streams decode."""
+        self._weigh = weigh
         self.cache = cache
         self._lanes = lanes
         self._max_sequences = max_sequences
@@ -137,20 +144,25 @@ class Scheduler:
         available = [
             r for r in self.running if r.unplanned and not r.awaits_mask and (not r.in_flight or r.lane == lane)
         ]
+        weigh = self._weigh if any(request.unplanned == 1 for request in self.running) else None
+
+        def add(request: Request, extend: Callable[[Request, int], int]) -> bool:
+            nonlocal budget
+            weight = weigh(request.planned) if weigh and request.unplanned > 1 else 1
+            if size := extend(request, min(max(math.ceil(budget / weight), LEAST_CHUNK), budget)):
+                plan.append(self._plan_chunk(request, size, lane))
+                budget = max(budget - math.ceil(size * weight), 0)
+            return bool(size)
+
         out_of_pages = False
         for request in sorted(available, key=lambda request: request.unplanned > 1):
             if len(plan) == max_chunks or not budget:
                 break
-            if request.running and (size := self._extend_or_preempt(request, budget)):
-                plan.append(self._plan_chunk(request, size, lane))
-                budget -= size
-            else:
-                out_of_pages = True
+            out_of_pages |= not (request.running and add(request, self._extend_or_preempt))
         while not out_of_pages and budget and len(plan) < max_chunks and (admitted := self._admit()):
-            plan.append(self._plan_chunk(admitted, self._extend(admitted, budget), lane))
-            budget -= plan[-1].size
+            add(admitted, self._extend)
 
-        plan.sort(key=lambda chunk: chunk.size > 1)
+        plan.sort(key=lambda chunk: chunk.size)
         for row, chunk in enumerate(plan):
             chunk.request.row = row
         return plan

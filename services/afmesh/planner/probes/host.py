@@ -7,6 +7,7 @@ import torch
 from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.runner.inputs import InputBuffer, Shape
 from afmesh.attention.scheduler.scheduler import Request, Scheduler
+from afmesh.kernels.reference import Kernels
 from afmesh.models.kv_cache import KvCache
 from afmesh.spec.pools import Pools
 from afmesh.transport.merging import Merger
@@ -21,7 +22,7 @@ def sequence_seconds() -> float:
     length = 8 * _STEPS
     scheduler = Scheduler(KvManager(Pools(_SEQUENCES * length), prefix_caching=True), 1, _SEQUENCES, _SEQUENCES)
     scheduler.add(*(Request([index], length) for index in range(_SEQUENCES)))
-    inputs = InputBuffer(_SEQUENCES, _SEQUENCES, KvCache([], {}, length), torch.device("cpu"), depth=1)
+    inputs = InputBuffer(_SEQUENCES, _SEQUENCES, KvCache([], {}, length), Kernels(), torch.device("cpu"), depth=1)
 
     def step() -> None:
         plan = scheduler.plan(0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from afmesh.kernels import fp8
 from afmesh.kernels.reference import Kernels
 from afmesh.kernels.rows import routed_buffers
-from afmesh.kernels.types import PAGE, PagedBatch, Routed, Sampling
+from afmesh.kernels.types import PAGE, LongChunk, PagedBatch, Routed, Sampling
 from afmesh.models.decoder import Decoder, Pausing
 from afmesh.models.ffn import FfnShard
 from afmesh.models.kv_cache import KvCache
@@ -177,6 +177,8 @@ class KernelProbe:
         def chunk(before: int, size: int) -> Callable[[], object]:
             tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
             batch = _chunk(size, pages_for(before + size), pool_pages, device)
+            if spec.expands(size, length := int(batch.lengths)):
+                batch = replace(batch, long_chunks=(LongChunk(size, length, 0),))
             return lambda: list(decoder.forward(tokens, batch, cache, port))
 
         def head(sequences: int) -> Callable[[], object]:
@@ -244,7 +246,9 @@ def _decodes(sequences: int, pages: int, pool_pages: int, device: torch.device) 
     lengths = torch.full_like(starts[1:], pages * PAGE)
     slots = own[pages - 1 :: pages] * PAGE + PAGE - 1
     tables, states = (starts, lengths, firsts := starts[:-1] * pages, own), starts[:-1, None].repeat(1, 2)
-    return PagedBatch(starts[-1:].clone(), lengths - 1, slots, *tables, sequences, 1, slots, firsts, states)
+    return PagedBatch(
+        starts[-1:].clone(), lengths - 1, slots, starts[:-1], *tables, sequences, 0, slots, firsts, states
+    )
 
 
 def _chunk(tokens: int, pages: int, pool_pages: int, device: torch.device) -> PagedBatch:
@@ -253,10 +257,8 @@ def _chunk(tokens: int, pages: int, pool_pages: int, device: torch.device) -> Pa
     positions = torch.arange(pages * PAGE - tokens, pages * PAGE, dtype=torch.int32, device=device)
     starts = torch.tensor([0, tokens], dtype=torch.int32, device=device)
     slots, first = own[positions // PAGE] * PAGE + positions % PAGE, starts[:1]
-    tables = starts, positions[-1:] + 1, first, own
-    return PagedBatch(
-        starts[1:].clone(), positions, slots, *tables, 0, tokens, slots, first, first[:, None].repeat(1, 2)
-    )
+    tables = torch.zeros_like(slots), starts, positions[-1:] + 1, first, own
+    return PagedBatch(starts[1:].clone(), positions, slots, *tables, 0, 1, slots, first, first[:, None].repeat(1, 2))
 
 
 def _curve(points: Iterable[tuple[float, float]]) -> Curve:
