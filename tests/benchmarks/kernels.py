@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from afmesh.kernels.triton.kernels import TritonKernels
 from afmesh.kernels.types import PAGE, PagedBatch, Routed
@@ -82,6 +83,22 @@ def time_attention(sequences, context, new=1):
     return microseconds(*(partial(KERNELS.attend, q, kv, batch, HEADS.scale, HEADS.head_dim) for kv in caches))
 
 
+def time_cudnn(context, new):
+    """Its causal mask suits only a whole prompt, so the earlier context takes a second call. Merging is not timed."""
+    q, (k, v) = randn(1, HEADS.heads, new, HEADS.head_dim), randn(2, 1, HEADS.kv_heads, context, HEADS.head_dim)
+    parts = [(slice(context - new, None), True)] + [(slice(context - new), False)] * (new < context)
+    attend = partial(F.scaled_dot_product_attention, q, enable_gqa=True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return sum(microseconds(*[partial(attend, k[:, :, at], v[:, :, at], is_causal=own)] * 4) for at, own in parts)
+
+
+def time_latent_attention(sequences, context, dtype):
+    """DeepSeek-V3's."""
+    q, batch = randn(sequences, 128, 576), paged_batch(sequences, context)
+    caches = [randn(1, 1, sequences * context, 576).to(dtype) for _ in range(2)]
+    return microseconds(*(partial(KERNELS.attend, q, latents, batch, 0.07, 512) for latents in caches))
+
+
 def main():
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}, copy bandwidth {bandwidth / 1e12:.2f} TB/s\n")
@@ -96,6 +113,14 @@ def main():
             sequences * HEADS.traffic(context, 2),
         )
         print(f"| {sequences} x {context} | {ours:.0f} | {read / bandwidth / ours * 1e6:.0%} |")
+    print("\n| Prefill attention, new tokens of a context | us | TFLOP/s | cuDNN's, unpaged |\n|---|---|---|---|")
+    for new, context in ((2048, 2048), (8192, 8192), (2048, 16384)):
+        ours, flops = time_attention(1, context, new), new * HEADS.flops(context - new // 2) / 1e6
+        print(f"| {new} of {context} | {ours:.0f} | {flops / ours:.0f} | {flops / time_cudnn(context, new):.0f} |")
+    print("\n| Latent attention's decode, 128 x 4096 | us | Memory floor, us |\n|---|---|---|")
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        floor = 128 * 4096 * 576 * dtype.itemsize / bandwidth * 1e6
+        print(f"| {dtype} | {time_latent_attention(128, 4096, dtype):.0f} | {floor:.0f} |")
 
 
 if __name__ == "__main__":

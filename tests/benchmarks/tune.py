@@ -11,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from afmesh.kernels import fp8
-from afmesh.kernels.triton import tiles
+from afmesh.kernels.triton import hopper, tiles
 from afmesh.kernels.triton.tiles import Tile
 from afmesh.kernels.types import Routed
 from benchmarks.kernels import KERNELS, randn, time_attention, time_experts
@@ -20,16 +20,16 @@ from benchmarks.timing import microseconds
 
 _FEW = [(32, 256, 4, 4), (16, 256, 2, 4), (32, 128, 4, 6), (64, 128, 4, 4), (16, 128, 2, 6), (64, 256, 4, 3)]
 _THIN = [(64, 128, 4, 3), (64, 64, 4, 4), (64, 128, 4, 4), (128, 64, 4, 3), (128, 128, 8, 3), (64, 256, 4, 3)]
-_WIDE = [(64, 64, 4, 4), (128, 64, 8, 3), (128, 64, 8, 4), (128, 64, 4, 3), (256, 64, 8, 3), (64, 64, 8, 3)]
+_WIDE = [(64, 64, 4, 4), (128, 64, 8, 3), (128, 64, 8, 4), (128, 64, 4, 3), (256, 64, 8, 4), (64, 64, 8, 3)]
 EXPERT_TILES = {
-    1: [Tile(16, *rest) for rest in _FEW],
+    2: [Tile(16, *rest) for rest in _FEW],
     16: [Tile(16, *rest) for rest in _THIN],
     64: [Tile(16, *rest) for rest in _THIN],
     256: [Tile(32, *rest) for rest in _THIN],
     512: [Tile(64, *rest) for rest in _WIDE],
-    1024: [Tile(rows, *rest) for rows in (64, 128) for rest in _WIDE],
-    2048: [Tile(rows, *rest) for rows in (64, 128) for rest in _WIDE],
-    4096: [Tile(rows, *rest) for rows in (64, 128) for rest in _WIDE],
+    1024: [Tile(rows, *rest) for rows in (64, 96, 128, 160) for rest in _WIDE],
+    2048: [Tile(rows, *rest) for rows in (64, 96, 128, 160) for rest in _WIDE],
+    4096: [Tile(rows, *rest) for rows in (64, 96, 128, 160) for rest in _WIDE],
 }
 _FP8_THIN = [(64, 128, 4, 3), (64, 128, 4, 5), (128, 128, 4, 4)]
 _FP8_WIDE = [Tile(160, 64, 128, 4, 4), Tile(160, 128, 128, 8, 4), Tile(128, 128, 128, 8, 4), Tile(128, 128, 128, 8, 3)]
@@ -88,7 +88,8 @@ def fp8_experts():
 def attention():
     for shape in ((1, 1024), (16, 1024), (64, 1024), (64, 4096)):
         rank(f"decode {shape}", DECODE_TILES, "attention_tile", lambda tile: tile, partial(time_attention, *shape))
-    rank("prefill", PREFILL_TILES, "attention_tile", lambda tile: tile, partial(time_attention, 1, 2048, 2048))
+    with mock.patch.object(hopper, "choose", return_value=None):  # whose kernel has only one size
+        rank("prefill", PREFILL_TILES, "attention_tile", lambda tile: tile, partial(time_attention, 1, 2048, 2048))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,22 @@
 """afmesh beside vLLM on one GPU: one random checkpoint, one client, and one server after the other.
 
-make benchmark ARGS="versus [--servers split colocated vllm] [--models qwen latent] [--scratch /dev/shm]"
-It needs vLLM's CUDA build, and room for a checkpoint of 61 GB. Without vllm among the servers it uses dummy weights.
+make benchmark ARGS="versus [--servers split colocated vllm] [--models qwen latent] [--keep FOLDER] [FLAGS OF ALL]"
+
+It needs vLLM's CUDA build, and room for checkpoints of 74 GB. Those in FOLDER are not written again.
 """
 
 import argparse
+import re
 import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from benchmarks.checkpoint import write_checkpoint
 from benchmarks.gpu import CONTEXT
 from benchmarks.load import bench, row
-from benchmarks.shapes import LATENT, QWEN3_30B_A3B, shape_folder
+from benchmarks.shapes import LATENT, QWEN3_30B_A3B
 from support.mesh import serve
 from support.with_vllm import unsplit
 
@@ -56,10 +59,18 @@ def latent_rows(client):
 MODELS = {"qwen": (QWEN3_30B_A3B, qwen_rows), "latent": (LATENT, latent_rows)}
 
 
+def checkpoint(folder):
+    if not (folder / "config.json").exists():  # which is written last
+        folder.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(folder, MODELS[folder.name][0])
+    return folder
+
+
 def measure(server, folder, flags, rows):
     start, began = unsplit if server == "vllm" else serve, time.monotonic()
     with start(folder, *flags, *["--colocated"] * (server == "colocated"), device="cuda") as client:
         ready = time.monotonic() - began
+        print(*re.findall(r"Using .*(?:[Bb]ackend|MoE|FlashAtt).*", client.process.log), sep="\n", file=sys.stderr)
         figures = {name: figure for own in rows(client) for name, figure in own.items()}
     print(f"{server}: ready in {ready:.0f} s", figures, file=sys.stderr, flush=True)
     return figures
@@ -70,18 +81,14 @@ def main():
     parser.add_argument("--servers", nargs="+", default=["split", "colocated", "vllm"])
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--scratch", help="where checkpoints are written; /dev/shm is faster than a disk")
+    parser.add_argument("--keep", metavar="FOLDER", help="/dev/shm is faster than a disk")
     arguments, more = parser.parse_known_args()
     flags, columns = (*FLAGS, "--tokenizer", arguments.tokenizer, *more), {server: {} for server in arguments.servers}
-    for config, rows in map(MODELS.get, arguments.models):
-        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            if "vllm" in columns:
-                write_checkpoint(folder, config)
-                model = folder, flags
-            else:
-                model = shape_folder(config["num_hidden_layers"], config), (*flags, "--load-format", "dummy")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.models:
+            folder = checkpoint(Path(arguments.keep or scratch, name))
             for server, column in columns.items():
-                column |= measure(server, *model, rows)
+                column |= measure(server, folder, flags, MODELS[name][1])
     row("", *columns)
     row(*["---"] * (1 + len(columns)))
     for name in columns[arguments.servers[0]]:

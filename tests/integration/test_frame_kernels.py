@@ -94,8 +94,8 @@ def test_a_step_of_padding_rings_nothing_and_many_shards_are_all_rung(checkpoint
     lane, routed = Lane(Placement.of(spec, 2), row), tokens_for(spec, row, dtype)
     to = lane.tables.targets(0, 0, lane.words.data_ptr())
     frames.send(routed, ints([0]), ints([4]), 0, to, row)
+    assert not frames.combine(to, randn(TOKENS, row.width, dtype=dtype)).any()  # which waits for the device
     assert lane.words[[ANSWERED, BELLS]].tolist() == [label(4, 0) | 1, -1]
-    assert not frames.combine(to, randn(TOKENS, row.width, dtype=dtype)).any()
 
     lane.tables.switch(Placement.of(spec, ROOM))
     frames.send(routed, ints([TOKENS]), ints([5]), 0, to, row)
