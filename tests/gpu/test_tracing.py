@@ -41,7 +41,7 @@ def test_each_step_of_a_graph_has_its_own_spans(client, collector, model):
     assert caller.tokens == reference(model).greedy([5, 6, 7], TOKENS)
     microbatches = check_microbatches(collector, caller, TOKENS, client.workers, LAYERS)
     print(*(span.attributes for span in (microbatches[-1], *collector.spans(parent=microbatches[-1].id))), sep="\n")
-    assert [span.attributes["afmesh.graph"] for span in microbatches] == [False] + [True] * (TOKENS - 1)
+    assert [span.attributes["afmesh.graph"] for span in microbatches] == [True] * TOKENS
     if "layers" in client.kind:
         check_layers(collector, microbatches, LAYERS)
     wire = sum(span.attributes["afmesh.wire_seconds"] for span in collector.spans(trace=caller.trace, name="ffn"))

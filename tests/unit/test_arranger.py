@@ -148,6 +148,7 @@ def test_a_late_kv_pool_leaves_what_moving_experts_need():
         ("012", 7, sizes(3), True, ""),
         ("012", 1, sizes(2, attention=2), True, "GPU-1"),
         ("012", 1, sizes(2, attention=2), False, ""),
+        ("012", 80, sizes(2, attention=2**31 - 1), True, "GPU-1"),  # at once
     ],
 )
 def test_sizes_are_refused_where_a_device_lacks_room(gpus, free, wanted, launched, lacking):

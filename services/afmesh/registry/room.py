@@ -70,11 +70,13 @@ def shortfall(
             for _ in range(count - sum(member.role == role for member in members) if present else 0):
                 gpu = least_used_first(list(gpus), role, placed)[0] if present[0].gpu else ""
                 placed.append(Member(role=role, host=present[0].host, gpu=gpu))
-                needed[_device(placed[-1])] += size
+                needed[device := _device(placed[-1])] += size
+                if needed[device] > free[device]:  # however many more are asked for
+                    break
 
     short = next((device for device, size in needed.items() if size > free[device]), None)
     return (
-        f"{short} would need {needed[short] / 2**30:.1f} GiB more, and has {free[short] / 2**30:.1f} free"
+        f"{short} would need at least {needed[short] / 2**30:.1f} GiB more, and has {free[short] / 2**30:.1f} free"
         if short
         else ""
     )
