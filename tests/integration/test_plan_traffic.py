@@ -49,8 +49,8 @@ def test_the_mix_of_steps_is_the_real_schedulers(model, prompt, output, places):
     mix = Mix.of(predictor.work, predictor.cluster.attention, shape, places)
     predicted = mix.steady_state(SteadyState(1, {}), SteadyState(3, {}))
 
-    budget = predictor.step_tokens(predictor.guess(shape, places))
-    scheduler = Scheduler(KvManager(Pools(20_000), prefix_caching=False), 1, places, budget)
+    budget, weigh = predictor.step_tokens(predictor.guess(shape, places)), predictor.work.spec.token_weight
+    scheduler = Scheduler(KvManager(Pools(20_000), prefix_caching=False), 1, places, budget, weigh)
     now, tokens, latest, gaps = 0, [], {}, []
     for step in range(9 * output + 400):
         while len(scheduler.running) + len(scheduler.waiting) < places:
@@ -78,12 +78,17 @@ def test_prompts_take_a_share_of_both_sides_in_every_layout(model):
 
 
 @pytest.mark.parametrize(
-    ("flags", "measured"), [("--gpu h100 --input-len 16384", 613), ("--gpu h200 --input-len 2048", 39)]
+    ("flags", "figure", "measured"),
+    [
+        ("--max-num-seqs 1 --input-len 16384", "ttft_ms", 396),
+        ("--max-num-seqs 16 --input-len 0 --context 930", "step_ms", 11.54),
+        ("--max-num-seqs 128 --input-len 0 --context 930", "step_ms", 19.30),
+    ],
 )
-def test_a_lone_prompt_takes_what_was_measured(tmp_path, flags, measured):
-    alone = "--colocated --attention 1 --max-num-seqs 1 --max-num-batched-tokens 2048"
+def test_an_h200_takes_what_was_measured(tmp_path, flags, figure, measured):
+    alone = "--gpu h200 --colocated --attention 1 --max-num-batched-tokens 8192"
     found = plan(write_config(tmp_path, QWEN3_30B_A3B), f"{flags} {alone}")
-    assert found["colocated"][0]["ttft_ms"] == pytest.approx(measured, rel=0.15)
+    assert found["colocated"][0][figure] == pytest.approx(measured, rel=0.15)
 
 
 def test_a_folded_model_behaves_as_the_whole_one(tmp_path, monkeypatch):

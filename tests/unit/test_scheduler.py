@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from afmesh.attention.kvcache.manager import KvManager
 from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.scheduler.scheduler import (
-    LEAST_CHUNK,
     MAX_ATTEMPTS,
     Request,
     Result,
@@ -20,6 +19,7 @@ from afmesh.attention.scheduler.scheduler import (
 )
 from afmesh.kernels.types import NO_TOKEN, PAGE
 from afmesh.spec.pools import Pools, seats_for, window_span
+from afmesh.spec.sizes import LEAST_CHUNK
 from afmesh.v1 import attention_pb2 as pb
 
 

@@ -48,6 +48,11 @@ class Workload:
         return self.context - self.prompt - self.output // 2
 
     @cached_property
+    def prompt_weight(self) -> float:
+        """How much of a step's budget a token of the prompt takes beside streams, on average."""
+        return self.spec.token_weight(self.cached_prefix + self.prompt // 2)
+
+    @cached_property
     def row(self) -> RowFormat:
         return RowFormat.of(self.spec, self.dtype, self.fp8_frames)
 

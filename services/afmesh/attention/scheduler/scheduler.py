@@ -12,9 +12,9 @@ from afmesh.attention.sampling.logits_processors import LogitsProcessors
 from afmesh.attention.scheduler.phases import Phases
 from afmesh.kernels.types import NO_TOKEN
 from afmesh.runtime.fair_queue import FairQueue
+from afmesh.spec.sizes import chunk_within
 
 MAX_ATTEMPTS = 4  # for one step: more suggest that the request itself takes FFN workers down
-LEAST_CHUNK = 64  # tokens that a prompt gets beside streams, however long its context
 
 FinishReason = Literal["stop", "length", "failed", "invalid", "corrupted"]  # the last: by NaN or infinite logits
 
@@ -149,7 +149,7 @@ class Scheduler:
         def add(request: Request, extend: Callable[[Request, int], int]) -> bool:
             nonlocal budget
             weight = weigh(request.planned) if weigh and request.unplanned > 1 else 1
-            if size := extend(request, min(max(math.ceil(budget / weight), LEAST_CHUNK), budget)):
+            if size := extend(request, chunk_within(budget, weight)):
                 plan.append(self._plan_chunk(request, size, lane))
                 budget = max(budget - math.ceil(size * weight), 0)
             return bool(size)

@@ -8,7 +8,7 @@ from afmesh.planner.deployment.shapes import Shape, SteadyState
 from afmesh.planner.hardware.cluster import Device
 from afmesh.planner.workload import Workload
 from afmesh.runtime.config import EngineConfig
-from afmesh.spec.sizes import MAX_ROWS
+from afmesh.spec.sizes import MAX_ROWS, chunk_within
 
 MAX_LOAD = 0.8  # of the room for prompts. Past it, their queue grows steeply
 _BUDGET_UNIT = 256
@@ -20,7 +20,7 @@ def step_tokens(work: Workload, device: Device, shape: Shape, sequences: int) ->
     """`--max-num-batched-tokens`: the default, unless that many sequences and their prompts need more."""
     if work.step_tokens:
         return work.step_tokens
-    wanted = sequences * (1 + work.prompt / work.output / MAX_LOAD)
+    wanted = sequences * (1 + work.prompt * work.prompt_weight / work.output / MAX_LOAD)
     wanted = min(math.ceil(wanted / _BUDGET_UNIT) * _BUDGET_UNIT, MAX_ROWS * shape.microbatches) if work.prompt else 0
     return max(EngineConfig().step_tokens(device.on_gpu), shape.least_tokens, sequences, wanted)
 
@@ -29,8 +29,8 @@ def with_budgets(work: Workload, device: Device, shapes: list[AnyShape]) -> list
     """Each also with larger chunks, which take fewer steps over a prompt, and hold the others up for longer."""
     if work.step_tokens:
         return shapes
-    usual = EngineConfig().step_tokens(device.on_gpu)
-    return shapes + [replace(own, least_tokens=4 * usual) for own in shapes if work.prompt > usual / own.microbatches]
+    usual, prompt = EngineConfig().step_tokens(device.on_gpu), work.prompt * work.prompt_weight
+    return shapes + [replace(own, least_tokens=4 * usual) for own in shapes if prompt > usual / own.microbatches]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Mix:
         if not work.prompt:
             return cls(work, lanes, places, device.on_gpu)
         room = max(step_tokens(work, device, shape, sequences) // shape.microbatches - places + 1, 1)
+        room = chunk_within(math.ceil(room), work.prompt_weight if sequences > 1 else 1)
         chunks = math.ceil(work.prompt / room)
         stay = chunks + work.output - 1  # the last chunk gives the first token
         arrivals = min(places / stay, room / work.prompt)

@@ -10,6 +10,7 @@ from afmesh.planner.hardware.gpus import BUILT_IN, Gpu
 from afmesh.planner.hardware.software import SOFTWARE
 from afmesh.planner.hardware.timings import Hop, HostTimes, KernelTimes
 from afmesh.planner.workload import Workload
+from afmesh.spec.sizes import MAX_GRAPH_TOKENS
 
 _DEFAULT_GPU = "h100"
 _POSITIONS = 16  # of a prompt, at which its attention is sampled
@@ -64,6 +65,10 @@ class Cluster:
     @property
     def mixed(self) -> bool:
         return self.ffn is not self.attention
+
+    def launching(self, tokens: float) -> float:
+        """The engine thread's seconds for each layer of a step."""
+        return self.eager_layer if tokens > MAX_GRAPH_TOKENS else 0.0
 
     def for_meshes(self, gpus: int, meshes: int) -> "Cluster":
         """Within a rack's domain, the links between hosts are NVLink too."""

@@ -41,8 +41,8 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
         return curve(lambda rows: math.hypot(read, rows * row) + rows * row_bytes / bandwidth)
 
     def rate(mixer: Mixer) -> float:
-        share = software.latent_attention if isinstance(mixer, Latent) else software.attention
-        return peaks[2] * (_RECURRENT_SHARE if isinstance(mixer, GatedDelta) else share)
+        shares = software.latent_attention if isinstance(mixer, Latent) else software.attention
+        return peaks[2] * (_RECURRENT_SHARE if isinstance(mixer, GatedDelta) else shares[DTYPE_BYTES[work.kv_dtype]])
 
     def prefill(position: float) -> float:
         return sum(count * own.flops(round(position)) / rate(own) for own, count in spec.mixer_kinds) / spec.layers

@@ -10,11 +10,11 @@ class Software:
     # Of the tensor cores' peak, by the bytes of a weight.
     linear: dict[int, float]
     experts: dict[int, float]
-    # Of the 16-bit peak, whatever the cache holds.
-    attention: float
-    latent_attention: float
+    # Of the 16-bit peak, by the bytes of a value in the cache.
+    attention: dict[int, float]
+    latent_attention: dict[int, float]
     host: HostTimes
-    eager_layer: float  # seconds of a GPU worker's engine thread for each layer of a step with a prompt
+    eager_layer: float  # seconds of a GPU worker's engine thread for each layer of a step that has no graph
 
 
 # Of an H200's host, as `make benchmark ARGS="plan constants"` prints them. UCX ran over CUDA IPC there, where a loop
@@ -22,25 +22,27 @@ class Software:
 _UCX = Hop(round_trip=36.9e-6, launch=7.5e-6, frame=14.0e-6, byte=2.4e-12)
 _SHORTCUT = Hop(round_trip=11.6e-6, launch=7.4e-6, frame=0.4e-6, byte=0.1e-12)
 _HOST = HostTimes(_UCX, _SHORTCUT, policy=0.009e-6, sequence=3.9e-6)
-# Read off timings on an H100, of Qwen3-30B-A3B's shape in bfloat16 and of Step-3's and DeepSeek-V3's in FP8.
+# Read off timings on an H100 or H200, whose tensor cores are alike:
+# of Qwen3-30B-A3B's shape in bfloat16 and of Step-3's and DeepSeek-V3's in FP8.
 _CURRENT = Software(
     linear={1: 0.36, 2: 0.75},
-    experts={1: 0.33, 2: 0.45},
-    attention=0.41,
-    latent_attention=0.21,
+    experts={1: 0.33, 2: 0.53},
+    attention={1: 0.38, 2: 0.55},
+    latent_attention={1: 0.5, 2: 0.67},
     host=_HOST,
-    eager_layer=0.6e-3,  # a prompt of 32 tokens took 31 ms on 48 layers, whose kernels need 20
+    eager_layer=0.6e-3,  # an eager step of 32 tokens took 31 ms on 48 layers, whose kernels need 20
 )
 
-# What the design allows, by assumption: FP8 kernels reach the shares of the peak that 16-bit ones do, and latent
-# attention that of grouped-query attention. No host spends time on a frame, so any hop costs what the shortcut's does,
-# plus the time of its bytes on the network. Every step is a graph.
+# What the design allows, by assumption: FP8 kernels reach the shares of the peak that 16-bit ones do. No host spends
+# time on a frame, so any hop costs what the shortcut's does, plus the time of its bytes on the network. Every step is a
+# graph.
 _NO_FRAME_COST = replace(_SHORTCUT, frame=0.0)
 _TUNED = replace(
     _CURRENT,
     linear=dict.fromkeys((1, 2), _CURRENT.linear[2]),
     experts=dict.fromkeys((1, 2), _CURRENT.experts[2]),
-    latent_attention=_CURRENT.attention,
+    attention=dict.fromkeys((1, 2), _CURRENT.attention[2]),
+    latent_attention=dict.fromkeys((1, 2), _CURRENT.latent_attention[2]),
     host=replace(_HOST, ucx=_NO_FRAME_COST, shortcut=_NO_FRAME_COST),
     eager_layer=0.0,
 )

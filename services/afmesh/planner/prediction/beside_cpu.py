@@ -43,7 +43,7 @@ def _step(
         cpu_busy, gpu_busy, network = cpu_busy + layers * batch, gpu_busy + layers * gpu, network + layers * wire
         cpu_reading, cpu_arithmetic = cpu_reading + layers * reading, cpu_arithmetic + layers * arithmetic
 
-    planning = sequences * cluster.host.sequence + bool(chunk) * spec.layers * cluster.eager_layer
+    planning = sequences * cluster.host.sequence + spec.layers * cluster.launching(tokens)
     step, ffn = max(step, planning), max(cpu_busy, gpu_busy)
     of_cpu: FfnLimit = "cpu_bandwidth" if cpu_reading >= cpu_arithmetic else "cpu_arithmetic"
     return SteadyState(

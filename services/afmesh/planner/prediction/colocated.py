@@ -76,7 +76,7 @@ def _step(work: Workload, cluster: Cluster, shape: Colocated, mix: Mix, chunks: 
         step += layers * max(attend + batch + moved, lanes * (attend + batch), lanes * moved)
         ffn, network = ffn + layers * lanes * batch, network + layers * lanes * moved
     attention, prompts = (spec.layers * lanes * part for part in (decode, own * (attend - decode)))
-    host = bool(chunks) * lanes * spec.layers * cluster.eager_layer
+    host = lanes * spec.layers * cluster.launching(tokens)
     step = max(step, host)
     busy: dict[Resource, float] = {
         "attention": ends + attention + prompts,

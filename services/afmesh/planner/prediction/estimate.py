@@ -81,7 +81,7 @@ class Estimate:
         batch, fan_out, frames = kernels + launch, max(shards, senders), max(lanes * shards, links)
         trip = attend + hop.round_trip + batch + max((fan_out - 1) * frame, 2 * fan_out * wire)
         per_gpu = (shape.attention * lanes * attend + shape.replicas * shards * batches * kernels) / shape.gpus
-        eager = bool(chunk) * cluster.eager_layer
+        eager = cluster.launching(tokens)
         asked = lanes * attend, batches * batch, frames * frame, frames * wire, per_gpu, lanes * eager
         return _Part(max(trip, eager), asked)
 

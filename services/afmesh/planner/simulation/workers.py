@@ -150,7 +150,7 @@ class Lane:
         if not self.layer:  # the next step is planned while this one runs
             self._launched = now = max(now, self._planned)
             self._planned = machine.engine.use(now, self._planning)
-        if chunk and (eager := self.world.cluster.eager_layer):  # the thread launches layers ahead of the GPU
+        if eager := self.world.cluster.launching(self.sequences + chunk):  # it launches layers ahead of the GPU
             self._launched = machine.engine.use(self._launched, eager)
         return self.world.events.at(max(machine.compute(now, seconds, gaps, for_prompts), self._launched), self._send)
 
