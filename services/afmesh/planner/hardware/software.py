@@ -33,15 +33,14 @@ _CURRENT = Software(
     eager_layer=0.6e-3,  # an eager step of 32 tokens took 31 ms on 48 layers, whose kernels need 20
 )
 
-# What the design allows, by assumption: FP8 kernels reach the shares of the peak that 16-bit ones do. No host spends
-# time on a frame, so any hop costs what the shortcut's does, plus the time of its bytes on the network. Every step is a
-# graph.
+# What the design allows, by assumption: FP8 kernels reach the shares of the peak that 16-bit ones do. Grouped-query
+# attention does not, as Step-3's published throughput would then be overshot by 15%. No host spends time on a frame, so
+# any hop costs what the shortcut's does, plus the time of its bytes on the network. Every step is a graph.
 _NO_FRAME_COST = replace(_SHORTCUT, frame=0.0)
 _TUNED = replace(
     _CURRENT,
     linear=dict.fromkeys((1, 2), _CURRENT.linear[2]),
     experts=dict.fromkeys((1, 2), _CURRENT.experts[2]),
-    attention=dict.fromkeys((1, 2), _CURRENT.attention[2]),
     latent_attention=dict.fromkeys((1, 2), _CURRENT.latent_attention[2]),
     host=replace(_HOST, ucx=_NO_FRAME_COST, shortcut=_NO_FRAME_COST),
     eager_layer=0.0,
