@@ -29,30 +29,9 @@ from afmesh.planner.simulation.mesh import simulate
 from afmesh.runtime.config import EngineConfig
 from benchmarks.cpu import GRANITE
 from benchmarks.load import bench, row
-from benchmarks.shapes import STEP3, shape_folder
+from benchmarks.shapes import DEEPSEEK_V3, STEP3, shape_folder
 from support.mesh import AFMESH, serve
 
-DEEPSEEK_V3 = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "vocab_size": 129280,
-    "hidden_size": 7168,
-    "num_hidden_layers": 61,
-    "max_position_embeddings": 163840,
-    "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "n_group": 8,
-    "topk_group": 4,
-    "dtype": "bfloat16",
-}
 # For each device: the context, the tokens that are timed, and each attention worker's sequences.
 LOADS = {"cuda": (1024, 256, (4, 32)), "cpu": (32, 24, (2, 8))}
 # For each device: the tokens in and out, and the requests a second.

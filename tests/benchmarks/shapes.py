@@ -81,35 +81,44 @@ QWEN3_5_35B_A3B = {
     "num_experts_per_tok": 8,
     "dtype": "bfloat16",
 }
-# DeepSeek-V3's attention. Its experts would not fit, and would hide the attention's time.
-LATENT = {
+DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
     "vocab_size": 129280,
     "hidden_size": 7168,
-    "num_hidden_layers": 8,
-    "max_position_embeddings": 32768,
-    "rope_theta": 1e4,
+    "num_hidden_layers": 61,
+    "max_position_embeddings": 163840,
     "num_attention_heads": 128,
-    "num_key_value_heads": 128,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "dtype": "bfloat16",
+}
+# Its attention alone. Its experts would not fit, and would hide the attention's time.
+LATENT = DEEPSEEK_V3 | {
+    "num_hidden_layers": 8,
+    "max_position_embeddings": 32768,
     "intermediate_size": 2048,
     "first_k_dense_replace": 0,
     "moe_intermediate_size": 512,
     "n_routed_experts": 32,
-    "n_shared_experts": 1,
     "num_experts_per_tok": 4,
-    "n_group": 8,
-    "topk_group": 4,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
+    # The rest leaves neither server to its defaults.
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 128,
+    "rope_theta": 1e4,
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
-    "dtype": "bfloat16",
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
 }
 # Made up, with so little arithmetic that a step's time is the data path's.
 THIN = QWEN3_30B_A3B | {

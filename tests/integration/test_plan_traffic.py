@@ -16,7 +16,7 @@ from afmesh.planner.search.demand import fewest_gpus
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation import mesh
 from afmesh.spec.pools import Pools
-from benchmarks.shapes import QWEN3_30B_A3B
+from benchmarks.shapes import DEEPSEEK_V3, QWEN3_30B_A3B
 from support.plans import SHORT, plan, run, started, write_config
 
 
@@ -192,3 +192,12 @@ def test_a_plan_says_so_if_only_another_server_runs_its_winner(tmp_path):
     found = plan(write_config(tmp_path, QWEN3_30B_A3B | {"num_hidden_layers": 80}), "--gpus 2")
     assert ([row["parallel"] != "none" for row in found["colocated"]], found["commands"]) == ([True], [])
     assert "afmesh itself has no deployment" in found["notes"][0]
+
+
+def test_the_search_recovers_where_the_estimate_is_far_off(tmp_path):
+    """Here arithmetic promises 52 ms for layouts that the simulation runs in 70 to 85."""
+    flags = "--gpu gb200 --gpus 72 --quantization fp8 --kv-cache-dtype fp8 --frame-dtype fp8"
+    model = write_config(tmp_path, DEEPSEEK_V3)
+    known = plan(model, f"{flags} --attention 10 --ffn-ep 7 --ffn-tp 2 --microbatches 2 --max-num-seqs 64")["split"][0]
+    assert known["step_ms"] < 50
+    assert plan(model, flags)["split"][0]["tokens_per_s_per_gpu"] > known["tokens_per_s_per_gpu"]

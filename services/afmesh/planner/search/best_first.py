@@ -1,11 +1,12 @@
 """Finds the best of some shapes, each at its best batch: arithmetic ranks them all, and the finalists are simulated."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Shape, Split
 from afmesh.planner.prediction.predictor import Predictor
@@ -26,6 +27,10 @@ class SearchResult(NamedTuple):
     too_slow: Prediction | None = None  # the fastest that fits, if even that misses the latency
 
 
+def _senders(shape: Shape) -> object:
+    return (shape.attention, shape.replicas, shape.least_tokens) if isinstance(shape, Split) else shape
+
+
 class Search:
     """`fixed` is the batch, if that is not to be searched."""
 
@@ -39,7 +44,9 @@ class Search:
         predictor = self._predictor
         if not (fitting := list(filter(self._fits, shapes))):
             return SearchResult([], self._why_no_room(shapes) if shapes else "no layout has exactly that many workers")
-        if best := self._simulate_finalists(fitting, count):
+        # Large meshes can use up the simulations before any of them meets the target.
+        small = [shape for shape in fitting if self._frames(shape) <= _FRAME_BUDGET / 8]
+        if best := self._simulate_finalists(fitting, count) or self._simulate_finalists(small, count):
             return SearchResult(best)
         fastest = predictor.predict(min(fitting, key=lambda shape: predictor.latency(predictor.estimate(shape)(1))), 1)
         if predictor.meets_target(fastest):
@@ -50,13 +57,17 @@ class Search:
         return SearchResult([], why, fastest)
 
     def _simulate_finalists(self, shapes: list[Shape], count: int) -> list[Prediction]:
-        """Always simulates the guess with the highest score, and lets the result correct that shape's next guess."""
+        """Always simulates the guess with the highest score, and lets the result correct that shape's next guess.
+
+        The estimate errs mostly in how senders merge. So a result also corrects untried shapes with the same senders.
+        """
         predictor, score = self._predictor, self._predictor.score
-        guesses = list(filter(None, (self._guess(shape, []) for shape in shapes)))
+        guesses = list(filter(None, (self._guess(shape, [], []) for shape in shapes)))
         # Larger meshes gain little, and each would take the time of several others.
         guesses = [guess for guess in guesses if self._frames(guess.shape) <= _FRAME_BUDGET] or guesses
         tries: dict[Shape, list[Prediction]] = defaultdict(list)
         best: dict[Shape, Prediction] = {}  # by layout, whatever the microbatches and their budget
+        corrected: set[Shape] = set()
         start = predictor.frames
         # The budget is soft: it stretches threefold, and sixfold while nothing has met the target.
         while (spent := (predictor.frames - start) / _FRAME_BUDGET) < (3 if best else 6):
@@ -70,10 +81,15 @@ class Search:
             shape, layout = guess.shape, replace(guess.shape, microbatches=1, least_tokens=0)
             if layout in best and score(best[layout]) >= score(guess):
                 continue
+            alike = next((own for other, own in tries.items() if _senders(other) == _senders(shape)), None)
+            if alike and not self._fixed and shape not in tries and shape not in corrected:
+                corrected.add(shape)
+                guesses += filter(None, [self._guess(shape, [], alike)])
+                continue
             tries[shape].append(found := predictor.predict(shape, guess.sequences))
             if self._fixed or predictor.meets_target(found):
                 best[layout] = max(found, best.get(layout, found), key=score)
-            if not self._fixed and (again := self._guess(shape, tries[shape])):
+            if not self._fixed and (again := self._guess(shape, tries[shape], tries[shape])):
                 guesses.append(again)
         ranked = sorted(best.values(), key=score, reverse=True)[:count]
         return [found for found in ranked if score(found)[1] >= _MIN_RELATIVE_SCORE * score(ranked[0])[1]]
@@ -86,12 +102,23 @@ class Search:
         fits = self._predictor.utilization(shape, sequences) <= self._utilization
         return fits and sequences <= MAX_GRAPH_SEQUENCES * shape.microbatches
 
-    def _guess(self, shape: Shape, tries: list[Prediction]) -> Prediction | None:
-        """The shape at the largest batch that should meet the latency. None once the tries leave nothing to gain."""
+    def _guess(self, shape: Shape, tries: list[Prediction], like: list[Prediction]) -> Prediction | None:
+        """The shape at the largest batch that should meet the latency. None once the tries leave nothing to gain.
+
+        The estimate is taken to err as it did for `like`, and not at all for an empty batch.
+        """
         predictor, lanes = self._predictor, shape.microbatches
 
-        def estimate(sequences: int) -> float:
-            return predictor.latency(predictor.estimate(shape)(sequences))
+        def estimate(own: Shape, sequences: int) -> float:
+            return predictor.latency(predictor.estimate(own)(sequences))
+
+        errors = {0: 1.0 if like else 1 - _ESTIMATE_SLACK * (type(shape) is Split)}
+        for found in sorted(like, key=lambda found: found.sequences):
+            if estimated := estimate(found.shape, found.sequences):  # a reply of one token may have no target
+                errors[found.sequences] = predictor.latency(found.steady) / estimated
+
+        def error(sequences: int) -> float:
+            return float(np.interp(sequences, list(errors), list(errors.values())))
 
         fewest = 1 if predictor.config.microbatches else lanes  # with fewer sequences, fewer lanes would run
         if self._fixed:
@@ -102,15 +129,11 @@ class Search:
         above = max((found.sequences for found in met), default=fewest - 1)
         below = min([predictor.max_sequences(shape) + 1, *(found.sequences for found in tries if found not in met)])
         sizes = [size for size in (*range(1, lanes), *range(lanes, below, lanes)) if above < size < below]
-        correction = (
-            predictor.latency(tries[-1].steady) - estimate(tries[-1].sequences)
-            if tries
-            else -_ESTIMATE_SLACK * (type(shape) is Split) * predictor.tpot
-        )
-        if not (index := bisect_right(sizes, predictor.tpot * (1 - len(tries) * _MARGIN) - correction, key=estimate)):
+        target = predictor.tpot * (1 - len(tries) * _MARGIN)
+        if not (index := bisect_right(sizes, target, key=lambda size: estimate(shape, size) * error(size))):
             return None
         guess = predictor.guess(shape, sizes[index - 1])
-        factor = max(1 + correction / (predictor.latency(steady := guess.steady) or math.inf), 0.5)
+        steady, factor = guess.steady, error(guess.sequences)
         first_token = steady.first_token and factor * steady.first_token
         return replace(guess, steady=steady._replace(step=factor * steady.step, first_token=first_token))
 
