@@ -90,6 +90,7 @@ def test_rotate_and_store_latent(dtype, interleaved, narrow):
         (6, 2, 24, 0, False, [(33, 1), (50, 20), (5, 5)], 0),
         (6, 2, 24, 0, False, [(33, 1), (9, 1), (2, 2), (50, 20), (11, 11), (64, 32), (5, 3)], 3),
         (11, 11, 16, 0, False, [(40, 35), (2, 2)], 1),
+        (3, 1, 16, 0, False, [(130, 1), (50, 20)], 17),
         (2, 2, 16, 0, False, [(130, 1)], 0),
         (4, 1, 16, 0, False, [(3 + index, 1) for index in range(17)], 0),
         (3, 1, 16, 0, False, [(30 + index, 1) for index in range(7)], 0),

@@ -147,9 +147,11 @@ def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sin
 
     if batch.decodes:
         kernel, tile, sizes = choose(decode=True)
-        programs = batch.decodes * kv_heads * triton.cdiv(group, tile.rows)
+        each = kv_heads * triton.cdiv(group, tile.rows)
+        # Beside prompts a graph's count is a loose bound. Spare programs end at once, but too few splits cost dearly.
+        likely = min(batch.decodes, max(batch.decodes // 8, 8)) if batch.prefills else batch.decodes
         most = min(triton.cdiv(batch.window, 2 * tile.columns) or _MAX_SPLITS, _MAX_SPLITS)
-        splits = min(max(tile.depth * GPU.processors // programs, 1), most)
+        programs, splits = batch.decodes * each, min(max(tile.depth * GPU.processors // (likely * each), 1), most)
         if splits == 1:
             launch(programs, 0, 1, out, None)
         else:

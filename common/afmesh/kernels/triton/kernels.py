@@ -1,4 +1,4 @@
-"""The CUDA backend. Dense products of several tokens with 16-bit matrices stay with cuBLAS."""
+"""The CUDA backend. Dense products with 16-bit matrices, but for the smallest, stay with cuBLAS."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
