@@ -10,7 +10,7 @@ from afmesh.kernels import fp8
 from afmesh.kernels.rows import routed_buffers
 from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.gpu import Gpu
-from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, Rotary, Routed, Sampling
+from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, PagedBatch, Rotary, Routed, Sampling
 from afmesh.spec.model import SWIGLU, Activation, Gating
 from afmesh.spec.rows import RowFormat
 from support import paging
@@ -127,8 +127,12 @@ def test_attend(dtype, heads, kv_heads, dim, rank, narrow, sequences, padding):
 def test_attend_expanded(dtype, heads, dim, more, value, new, length):
     q, expanded = randn(new, heads + 1, dim + more, dtype=dtype)[:, 1:], randn(heads, length, dim + value, dtype=dtype)
     rotary_keys, scale = randn(length, 32 + more, dtype=dtype)[:, 32:], 2 * dim**-0.5
-    expected = REFERENCE.attend_expanded(q.float(), expanded.float(), rotary_keys.float(), scale)
-    assert_close(TRITON.attend_expanded(q, expanded, rotary_keys, scale), expected)
+    batch, actual = PagedBatch.of_prompt(new, length, DEVICE), randn(new, heads + 2, value, dtype=dtype)
+    expected = actual.to(torch.float32, copy=True)
+    REFERENCE.attend_expanded(q.float(), expanded.float(), rotary_keys.float(), batch, scale, expected[:, 1:-1])
+    TRITON.attend_expanded(q, expanded, rotary_keys, batch, scale, actual[:, 1:-1])
+    assert_close(actual[:, 1:-1], expected[:, 1:-1])
+    assert actual[:, [0, -1]].float().equal(expected[:, [0, -1]])
 
 
 @pytest.mark.parametrize(

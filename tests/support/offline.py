@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from afmesh.kernels import fp8
 from afmesh.kernels.triton import gpu
-from afmesh.kernels.types import Routed
+from afmesh.kernels.types import PagedBatch, Routed
 from support.paging import paged_batch
 
 # The compute capability, and the KiB of shared memory that a block may have, from CUDA's programming guide.
@@ -49,7 +49,8 @@ def attend(kernels, heads, kv_heads, width, value, dtype):
 
 
 def expanded(kernels, dim, value):
-    kernels.attend_expanded(empty(30, 16, dim + 64), empty(16, 40, dim + value), empty(40, 576)[:, 512:], 1.0)
+    keys, batch = (empty(16, 40, dim + value), empty(40, 576)[:, 512:]), PagedBatch.of_prompt(30, 40, "cpu")
+    kernels.attend_expanded(empty(30, 16, dim + 64), *keys, batch, 1.0, empty(30, 16, value))
 
 
 def experts(kernels, rows, narrow):

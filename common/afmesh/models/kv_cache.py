@@ -63,6 +63,7 @@ class Step:
         self.windowed = batch.windowed(cache.window) if cache.window else batch
         # For latent attention: the tokens whose queries it absorbs, each with what the latest indexer lets it see.
         self.picked = batch.without_long_chunks() if batch.long_chunks else batch
+        self.expanded = [PagedBatch.of_prompt(new, length, batch.slots.device) for new, length, _ in batch.long_chunks]
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -56,20 +56,20 @@ class LatentAttention:
             attended = kernels.attend(queries, caches[0], step.picked, own.scale, own.rank)
             _for_each_head(attended, self._values, values[:short])
         first = short
-        for new, length, first_page in batch.long_chunks:
+        for (new, length, first_page), chunk in zip(batch.long_chunks, step.expanded, strict=True):
             pages = batch.pages[first_page : first_page - (-length // PAGE)]
             context = caches[0].view(-1, PAGE * width).index_select(0, pages).view(-1, width)[:length].to(q.dtype)
-            self._attend_expanded(q[first : first + new], context, values[first : first + new])
+            self._attend_expanded(q[first : first + new], context, chunk, values[first : first + new])
             first += new
         return kernels.linear(values.flatten(1), self._out)
 
-    def _attend_expanded(self, q: Tensor, context: Tensor, out: Tensor) -> None:
-        own, latents = self._own, context[:, : self._own.rank]
+    def _attend_expanded(self, q: Tensor, context: Tensor, chunk: PagedBatch, out: Tensor) -> None:
+        own, latents, rotary_keys = self._own, context[:, : self._own.rank], context[:, self._own.rank :]
         turns = -(-len(context) * self._expansion[..., 0].nbytes // EXPANDED_BYTES)
         for first in range(0, own.heads, at_once := -(-own.heads // turns)):
             weights, heads = self._expansion[first : first + at_once], slice(first, first + at_once)
             expanded = torch.bmm(latents.expand(len(weights), -1, -1), weights.mT)
-            out[:, heads] = self._kernels.attend_expanded(q[:, heads], expanded, context[:, own.rank :], own.scale)
+            self._kernels.attend_expanded(q[:, heads], expanded, rotary_keys, chunk, own.scale, out[:, heads])
             del expanded  # before the next is made
 
 

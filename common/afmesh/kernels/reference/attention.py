@@ -111,10 +111,13 @@ def attend(
     return out[..., :value_dim]
 
 
-def attend_expanded(q: Tensor, expanded: Tensor, rotary_keys: Tensor, scale: float) -> Tensor:
+def attend_expanded(
+    q: Tensor, expanded: Tensor, rotary_keys: Tensor, batch: PagedBatch, scale: float, out: Tensor
+) -> None:
     """Causal attention of a context's last tokens q [tokens, heads, width], where each head has keys of its own.
 
     expanded: [heads, context, a key's other columns and then the value]. rotary_keys: [context, its last columns].
+    batch: `PagedBatch.of_prompt`. out: [tokens, heads, a value's width], which may be some of a tensor's heads.
     """
     (heads, length, _), dim = expanded.shape, q.shape[2] - rotary_keys.shape[1]
     keys, values = torch.cat([expanded[..., :dim], rotary_keys.expand(heads, -1, -1)], -1), expanded[..., dim:]
@@ -123,7 +126,7 @@ def attend_expanded(q: Tensor, expanded: Tensor, rotary_keys: Tensor, scale: flo
     width = max(q.shape[2], values.shape[2])
     queries, keys, padded = (F.pad(x, (0, width - x.shape[2]))[None] for x in (q.transpose(0, 1), keys, values))
     attended = F.scaled_dot_product_attention(queries, keys, padded, seen, scale=scale)
-    return attended[0, ..., : values.shape[2]].transpose(0, 1)
+    out.copy_(attended[0, ..., : values.shape[2]].transpose(0, 1))
 
 
 def pick_tokens(q: Tensor, weights: Tensor, keys: Tensor, batch: PagedBatch, top_k: int, longest: int) -> PagedBatch:

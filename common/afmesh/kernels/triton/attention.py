@@ -4,8 +4,6 @@ A program takes the query heads that share one KV head, for a few tokens, so the
 Decode has too few such programs to fill the GPU, so it splits each context and merges the parts afterwards.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -14,12 +12,11 @@ from torch import Tensor
 from afmesh.kernels.triton import hopper, tiles
 from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.triton.chunks import spans_of
-from afmesh.kernels.triton.contexts import Context, Lists, Sizes, find_work
+from afmesh.kernels.triton.contexts import LOG2_E, Context, Lists, Sizes, find_work
 from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.types import PagedBatch
 
 _MAX_SPLITS = 32
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @chained
@@ -60,7 +57,7 @@ def _attend(
     peak = tl.full((S.rows,), -1e30, tl.float32)
     total = tl.zeros((S.rows,), tl.float32)
     if sinks is not None:
-        peak = tl.where(work.split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        peak = tl.where(work.split == 0, tl.load(sinks + head) * LOG2_E, peak)
         total = tl.where(work.split == 0, 1.0, total)
     acc = tl.zeros((S.rows, BLOCK_V), tl.float32)
     for begin in range(work.begin, work.end, S.columns):
@@ -90,7 +87,7 @@ def _attend(
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)  # a split past the end of a short context saw nothing
-    target = (token * kv_heads * S.group + head) * splits + work.split
+    target = (token * S.heads + head) * splits + work.split
     tl.store(out + target[:, None] * S.value_dim + value, acc / total[:, None], wanted & (value < S.value_dim))
     if log_sums is not None:
         tl.store(log_sums + target, peak + tl.log2(total), row < work.rows)
@@ -117,39 +114,41 @@ def _merge(
 def attend(
     q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_dim: int, sinks: Tensor | None = None
 ) -> Tensor:
-    return _attend_to(q, Context.of_cache(cache, value_dim), batch, scale, sinks)
+    out = q.new_empty((*q.shape[:2], value_dim))
+    _attend_to(q, Context.of_cache(cache, value_dim), batch, scale, sinks, out)
+    return out
 
 
-def attend_expanded(q: Tensor, expanded: Tensor, rotary_keys: Tensor, scale: float) -> Tensor:
+def attend_expanded(
+    q: Tensor, expanded: Tensor, rotary_keys: Tensor, batch: PagedBatch, scale: float, out: Tensor
+) -> None:
     dim = q.shape[2] - rotary_keys.shape[1]
-    context = Context(expanded[..., :dim], expanded[..., dim:], rotary_keys[None])
-    return _attend_to(q, context, PagedBatch.of_prompt(len(q), len(rotary_keys), q.device), scale, None)
+    _attend_to(q, Context(expanded[..., :dim], expanded[..., dim:], rotary_keys[None]), batch, scale, None, out)
 
 
-def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sinks: Tensor | None) -> Tensor:
-    (tokens, heads, width), (keys, values, more_keys) = q.shape, context
+def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sinks: Tensor | None, out: Tensor) -> None:
+    (_, heads, width), (keys, _, more_keys) = q.shape, context
     kv_heads, _, dim = keys.shape
-    group, value = heads // kv_heads, dim if values is None else values.shape[2]
-    strides = keys.stride(1), 0 if more_keys is None else more_keys.stride(1)
+    group, value = heads // kv_heads, out.shape[2]
+    strides = keys.stride(1), 0 if more_keys is None else more_keys.stride(1), out.stride(0) // value
     lists = Lists(batch.count, batch.owners, batch.starts, batch.lengths, batch.page_starts, batch.pages)
-    out = q.new_empty((tokens, heads, value))
+    # Beside prompts a graph's count is a loose bound. Spare programs end at once, but too few splits cost dearly.
+    likely = min(batch.decodes, max(batch.decodes // 8, 8)) if batch.prefills else batch.decodes
 
     def choose(decode: bool) -> tuple[chained, tiles.Tile, Sizes]:
         sizes = Sizes(decode, batch.window, batch.page, group, dim, width - dim, value, *strides)
-        kernel, tile = hopper.choose(q, context, sizes) or (_attend, tiles.attention_tile(q, context, sizes))
+        kernel, tile = hopper.choose(q, context, sizes) or (_attend, tiles.attention_tile(q, context, sizes, likely))
         return kernel, tile, Sizes(*map(tl.constexpr, sizes._replace(rows=tile.rows, columns=tile.columns)))
 
     def launch(programs: int, spans: int, splits: int, into: Tensor, log_sums: Tensor | None) -> None:
         kernel[(programs,)](
-            q, q.stride(0), *context, keys.stride(0), into, log_sums, lists, sinks, scale * _LOG2_E.value,
+            q, q.stride(0), *context, keys.stride(0), into, log_sums, lists, sinks, scale * LOG2_E.value,
             spans, splits, kv_heads, sizes, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if batch.decodes:
         kernel, tile, sizes = choose(decode=True)
         each = kv_heads * triton.cdiv(group, tile.rows)
-        # Beside prompts a graph's count is a loose bound. Spare programs end at once, but too few splits cost dearly.
-        likely = min(batch.decodes, max(batch.decodes // 8, 8)) if batch.prefills else batch.decodes
         most = min(triton.cdiv(batch.window, 2 * tile.columns) or _MAX_SPLITS, _MAX_SPLITS)
         programs, splits = batch.decodes * each, min(max(tile.depth * GPU.processors // (likely * each), 1), most)
         if splits == 1:
@@ -166,4 +165,3 @@ def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sin
         kernel, tile, sizes = choose(decode=False)
         spans = spans_of(batch, group, tile.rows)
         launch((spans + batch.prefills) * kv_heads, spans, 1, out, None)
-    return out

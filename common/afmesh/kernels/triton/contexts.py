@@ -1,5 +1,6 @@
 """What attention's kernels are given: where keys and values lie, and which part of the work is a program's."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from afmesh.kernels.triton.chunks import find_chunk, find_decode
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 _HEADS_AT_ONCE = tl.constexpr(8)  # so few KV heads that a prompt's tiles find each other's keys in the L2 cache
 
 
@@ -37,6 +39,7 @@ class Sizes(NamedTuple):
     value_dim: int
     stride: int  # from one slot to the next, in keys and values
     more_stride: int
+    heads: int  # of a token in the result, which may have more than those at hand
     rows: int = 0  # of a tile. A row is a token with one of a group's heads
     columns: int = 0
 

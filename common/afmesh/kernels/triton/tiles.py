@@ -79,7 +79,7 @@ def row_span(rows: int, width: int) -> tuple[int, int]:
     return span, 8 if span > 4096 else 4
 
 
-def attention_tile(like: torch.Tensor, context: Context, own: Sizes) -> Tile:
+def attention_tile(like: torch.Tensor, context: Context, own: Sizes, sequences: int) -> Tile:
     """`rows` counts (token, head) pairs and `columns` cached tokens; `depth` is the programs wanted per processor."""
     width, decode = like.shape[-1], own.decode
     heads = min(max(1 << (own.group - 1).bit_length(), 16), 64)  # all that share a KV head, so that it is read once
@@ -99,7 +99,11 @@ def attention_tile(like: torch.Tensor, context: Context, own: Sizes) -> Tile:
         return Tile(128, 64, 0, 8, 2)
     if width <= 64 and decode:
         return Tile(heads, 128, 4, 4, 2)
-    return Tile(heads, 64, 2, 4, 5) if decode else Tile(128, 64, 0, 8, 5)
+    if not decode:
+        return Tile(128, 64, 0, 8, 5)
+    if (programs := sequences * len(context.keys)) <= GPU.processors // 2:
+        return Tile(heads, 32, 2, 4, 7)
+    return Tile(heads, 64, 2, 4, 7 if programs <= 2 * GPU.processors else 3)  # so that all run at once
 
 
 def delta_step_tile(sequences: int) -> Tile:

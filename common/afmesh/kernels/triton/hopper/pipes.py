@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in Triton 3.6
+copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in Triton 3.6
 
 
 class Pipe(NamedTuple):
@@ -106,4 +106,4 @@ def addresses(source: gl.tensor, offsets: gl.tensor, COLUMNS: gl.constexpr) -> g
 @gluon.jit
 def copy_rows(into: gl.shared_memory_descriptor, source: gl.tensor, rows: gl.tensor, STRIDE: gl.constexpr) -> None:
     """Starts to. A negative row gives zeros."""
-    _copy(into, addresses(source, rows.to(gl.int64) * STRIDE, into.shape[1]), (rows >= 0)[:, None])
+    copy(into, addresses(source, rows.to(gl.int64) * STRIDE, into.shape[1]), (rows >= 0)[:, None])

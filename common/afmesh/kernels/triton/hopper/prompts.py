@@ -36,7 +36,7 @@ def _fetch(
 @gluon.jit
 def _compute(
     keys: Pipe, values: Pipe, turns: gl.shared_memory_descriptor, q: gl.tensor, q_stride: gl.tensor, out: gl.tensor,
-    sinks: gl.tensor, scale: gl.tensor, kv_heads: gl.tensor, work: Work, S: Sizes, HALF: gl.constexpr,
+    sinks: gl.tensor, scale: gl.tensor, work: Work, S: Sizes, HALF: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = q.dtype.element_ty
     first, tiles, acc = work.first + HALF * softmax.ROWS, softmax.tiles_of(work, S), softmax.zeros(S.value_dim)
@@ -70,7 +70,7 @@ def _compute(
 
     pipes.begin_reading(values, tiles - 1, COPIED=True)
     acc = warpgroup_mma(narrow, pipes.buffer(values, 0, tiles - 1), acc)
-    softmax.write(softmax.scaled(acc, 1 / total), out, work, first, 1, kv_heads, S)
+    softmax.write(softmax.scaled(acc, 1 / total), out, work, first, 1, S)
 
 
 @chained
@@ -92,8 +92,8 @@ def attend(
     turns, own_head = pipes.barriers(2, 1), work.kv_head.to(gl.int64) * head_stride
     gl.warp_specialize(
         [
-            (_compute, (k, v, turns, q, q_stride, out, sinks, scale, kv_heads, work, S, 0)),
-            (_compute, (k, v, turns, q, q_stride, out, sinks, scale, kv_heads, work, S, 1)),
+            (_compute, (k, v, turns, q, q_stride, out, sinks, scale, work, S, 0)),
+            (_compute, (k, v, turns, q, q_stride, out, sinks, scale, work, S, 1)),
             (_fetch, (k, v, keys + own_head, more_keys, values + own_head, work, S)),
         ],
         worker_num_warps=[4, 4],

@@ -1,17 +1,14 @@
 """What Hopper's attention kernels share. A group of four warps has 64 rows, from `first` on."""
 
-import math
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from afmesh.kernels.triton.contexts import Sizes, Work
+from afmesh.kernels.triton.contexts import LOG2_E, Sizes, Work
 from afmesh.kernels.triton.hopper import pipes
 from afmesh.kernels.triton.hopper.pipes import products_layout
 
 ROWS = gl.constexpr(64)
-_LOG2_E = gl.constexpr(math.log2(math.e))
 
 
 @gluon.jit
@@ -75,7 +72,7 @@ def start(sinks: gl.tensor, work: Work, row: gl.tensor, S: Sizes) -> tuple[gl.te
     """Each row's largest score and its sum of odds, before it has seen any token."""
     peak, total = gl.full_like(row, -1e30, dtype=gl.float32), gl.full_like(row, 0.0, dtype=gl.float32)
     if sinks is not None:
-        peak = gl.where(work.split == 0, gl.load(sinks + work.kv_head * S.group + row % S.group) * _LOG2_E, peak)
+        peak = gl.where(work.split == 0, gl.load(sinks + work.kv_head * S.group + row % S.group) * LOG2_E, peak)
         total = gl.where(work.split == 0, 1.0, total)
     return peak, total
 
@@ -106,16 +103,16 @@ def scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def targets(work: Work, row: gl.tensor, splits: gl.tensor, kv_heads: gl.tensor, S: Sizes) -> gl.tensor:
-    head = ((work.start + row // S.group).to(gl.int64) * kv_heads + work.kv_head) * S.group + row % S.group
+def targets(work: Work, row: gl.tensor, splits: gl.tensor, S: Sizes) -> gl.tensor:
+    head = (work.start + row // S.group).to(gl.int64) * S.heads + work.kv_head * S.group + row % S.group
     return head * splits + work.split
 
 
 @gluon.jit
 def write(
-    acc: gl.tensor, out: gl.tensor, work: Work, first: gl.tensor, splits: gl.tensor, kv_heads: gl.tensor,
+    acc: gl.tensor, out: gl.tensor, work: Work, first: gl.tensor, splits: gl.tensor,
     S: Sizes,
 ) -> None:  # fmt: skip
     row = rows_from(first, acc.shape[1])
-    own = pipes.addresses(out, targets(work, row, splits, kv_heads, S) * S.value_dim, acc.shape[1])
+    own = pipes.addresses(out, targets(work, row, splits, S) * S.value_dim, acc.shape[1])
     gl.store(own, acc.to(out.dtype.element_ty), (row < work.rows)[:, None])

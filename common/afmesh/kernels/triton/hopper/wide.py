@@ -52,7 +52,7 @@ def _prefetch(pages: Pipe, sources: gl.tuple, slots: gl.tensor, S: Sizes) -> Non
 @gluon.jit
 def _left(
     pages: Pipe, passed: Pipe, q: gl.tensor, q_stride: gl.tensor, out: gl.tensor, log_sums: gl.tensor,
-    sinks: gl.tensor, scale: gl.tensor, splits: gl.tensor, kv_heads: gl.tensor, work: Work, S: Sizes,
+    sinks: gl.tensor, scale: gl.tensor, splits: gl.tensor, work: Work, S: Sizes,
     COPIED: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = pages.buffers[0].dtype
@@ -77,14 +77,14 @@ def _left(
     pipes.begin_writing(passed, tiles)
     pipes.buffer(passed, 1, tiles).store(1 / total)
     pipes.end_writing(passed, tiles)
-    softmax.write(softmax.scaled(acc, 1 / total), out, work, work.first, splits, kv_heads, S)
+    softmax.write(softmax.scaled(acc, 1 / total), out, work, work.first, splits, S)
     if log_sums is not None:
-        gl.store(log_sums + softmax.targets(work, row, splits, kv_heads, S), peak + gl.log2(total), row < work.rows)
+        gl.store(log_sums + softmax.targets(work, row, splits, S), peak + gl.log2(total), row < work.rows)
 
 
 @gluon.jit
 def _right(
-    pages: Pipe, passed: Pipe, out: gl.tensor, splits: gl.tensor, kv_heads: gl.tensor, work: Work, S: Sizes
+    pages: Pipe, passed: Pipe, out: gl.tensor, splits: gl.tensor, work: Work, S: Sizes
 ) -> None:
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, pipes.products_layout(S.value_dim // 2))
     tiles, acc = gl.maximum(softmax.tiles_of(work, S), 0), softmax.zeros(S.value_dim // 2)
@@ -96,7 +96,7 @@ def _right(
         pipes.end_reading(passed, tile)
     pipes.begin_reading(passed, tiles, COPIED=False)
     acc = softmax.scaled(acc, pipes.buffer(passed, 1, tiles).load(EACH_ROW))
-    softmax.write(acc, out + S.value_dim // 2, work, work.first, splits, kv_heads, S)
+    softmax.write(acc, out + S.value_dim // 2, work, work.first, splits, S)
 
 
 @chained
@@ -125,8 +125,8 @@ def attend(
     passed = pipes.pipe((pipes.room(DTYPE, [1, softmax.ROWS, S.columns]), factors), 1, 1)
     gl.warp_specialize(
         [
-            (_left, (pages, passed, q, q_stride, out, log_sums, sinks, scale, splits, kv_heads, work, S, not NARROW)),
-            (_right, (pages, passed, out, splits, kv_heads, work, S)),
+            (_left, (pages, passed, q, q_stride, out, log_sums, sinks, scale, splits, work, S, not NARROW)),
+            (_right, (pages, passed, out, splits, work, S)),
             (_fetch, (pages, sources, work, S)),
         ],
         worker_num_warps=[4, 4],
