@@ -1,6 +1,7 @@
 """Decode through the split on one GPU, for models with windows or recurrent states, in bfloat16 on made-up weights.
 
-make benchmark ARGS="families [gpt-oss-20b] [qwen3.5-35b-a3b]" gives the whole models' times beside the memory floor.
+make benchmark ARGS="families [gpt-oss-20b] [qwen3.5-35b-a3b] [gpt-oss-120b]" times whole models beside the memory
+floor. The last has its experts in MXFP4.
 With --beside-vllm LAYERS, afmesh and vLLM serve one checkpoint of each model's first layers, and take turns.
 """
 

@@ -1,12 +1,11 @@
-"""4-bit experts beside bfloat16 ones: a GPU's expert layer with its tiles ranked, or one stream on the CPU.
+"""4-bit experts beside bfloat16 ones: a GPU's expert layer, or one stream on the CPU.
 
-make benchmark ARGS="four_bits [gpu] [marlin] [cpu]"
+make benchmark ARGS="four_bits [gpu | marlin] [cpu]"
 
-`marlin` times vLLM's kernels on the same shapes, and needs vLLM's CUDA build.
+`marlin` adds vLLM's kernels on the same shapes and routing to the GPU's table, and needs vLLM's CUDA build.
 """
 
 import json
-import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -14,66 +13,47 @@ import time
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import torch
 
 from afmesh.kernels.cpu.panels import PanelKernels
-from afmesh.kernels.reference import Kernels
-from afmesh.kernels.triton import packed_tiles
 from afmesh.kernels.triton.kernels import TritonKernels
-from afmesh.kernels.triton.tiles import Tile
 from afmesh.kernels.types import ExpertForm, Routed, widened
 from afmesh.spec.families import read_spec
 from afmesh.spec.formats import INT4, MXFP4
 from benchmarks.cpu import GRANITE, TOKENIZER
 from benchmarks.load import bench, row
-from benchmarks.shapes import GPT_OSS_20B, QWEN3_30B_A3B, SPEC
+from benchmarks.shapes import GPT_OSS_120B, QWEN3_30B_A3B, SPEC
 from benchmarks.timing import copy_bandwidth, microseconds
 from support.mesh import serve
 from support.packed import random_packed
 
-SHAPES = {"qwen3-30b-a3b": SPEC, "gpt-oss-120b": read_spec(GPT_OSS_20B | {"num_local_experts": 128})}
+SHAPES = {"qwen3-30b-a3b": SPEC, "gpt-oss-120b": read_spec(GPT_OSS_120B)}
 FORMATS = {"mxfp4": MXFP4, "int4": INT4}
-TOKENS = 2, 16, 64, 256, 1024, 4096
-TILES = [
-    *(Tile(16, *rest) for rest in ((128, 128, 4, 4), (128, 128, 4, 3), (128, 64, 4, 5))),
-    *(Tile(16, *rest) for rest in ((64, 128, 4, 4), (64, 256, 4, 3))),
-    *(Tile(32, *rest) for rest in ((128, 128, 4, 3), (128, 64, 4, 4), (64, 128, 4, 4))),
-    *(Tile(64, *rest) for rest in ((128, 64, 4, 4), (128, 128, 4, 3), (256, 64, 8, 4))),
-    *(Tile(128, *rest) for rest in ((128, 64, 4, 4), (256, 64, 8, 4), (128, 128, 8, 3), (64, 128, 4, 3))),
-]  # fmt: skip
+TOKENS = 1, 16, 64, 256, 1024, 4096
 DISTINCT = 4  # experts, which a layer repeats
 DEVICE, KERNELS = "cuda", TritonKernels()
-SECONDS = 75  # after which no further tiles are ranked
 
 
-@cache
-def matrices(shape, kind):
-    hidden, width = SHAPES[shape].hidden_size, SHAPES[shape].expert_width
-    sizes = (2 * width, hidden), (hidden, width)
-    if kind == "bfloat16":
-        return [[widened(own, torch.bfloat16) for own in each] for each in matrices(shape, "int4")]
-    return [[random_packed(kind, *size, DEVICE) for _ in range(DISTINCT)] for size in sizes]
-
-
-def stacks(shape, kind, copied=True):
-    """Without copies, only the first expert may be chosen."""
+def stacks(shape, kind):
+    """Three layers, and one in bfloat16 with the same values."""
+    spec = SHAPES[shape]
+    sizes = (2 * spec.expert_width, spec.hidden_size), (spec.hidden_size, spec.expert_width)
+    matrices = [[random_packed(kind, *size, DEVICE) for _ in range(DISTINCT)] for size in sizes]
 
     def repeated(few):
-        if not isinstance(few, torch.Tensor):
-            return few
-        experts = SHAPES[shape].experts
-        return torch.cat([few] * (experts // DISTINCT)) if copied else few[:1].expand(experts, *few.shape[1:])
+        return torch.cat([few] * (spec.experts // DISTINCT)) if isinstance(few, torch.Tensor) else few
 
-    few = map(KERNELS.stack, matrices(shape, kind))
-    return [repeated(own) if kind == "bfloat16" else own._make(map(repeated, own)) for own in few]
+    narrow = [KERNELS.stack(each) for each in matrices]
+    wide = [repeated(torch.stack([widened(own, torch.bfloat16) for own in each])) for each in matrices]
+    return [[own._make(map(repeated, own)) for own in narrow] for _ in range(3)], wide
 
 
 @cache
 def batch(shape, tokens):
     spec, randn = SHAPES[shape], partial(torch.randn, device=DEVICE)
+    torch.manual_seed(tokens)
     weights, experts = torch.rand(tokens, spec.experts, device=DEVICE).topk(spec.top_k)
     biases = (randn(spec.experts, size) for size in (2 * spec.expert_width, spec.hidden_size) if spec.names.expert_bias)
     load = torch.zeros(2, spec.experts, dtype=torch.int64, device=DEVICE)
@@ -84,93 +64,62 @@ def batch(shape, tokens):
     )
 
 
-def layer(routed, load, form, weights, tile=None, kernels=KERNELS):
+def layer(routed, load, form, weights):
     """Sorting the tokens, both products, and the weighted sum."""
-    with mock.patch.object(packed_tiles, "tile_for", (lambda *_: tile) if tile else packed_tiles.tile_for):
-        return kernels.sum_choices(kernels.experts(routed, *weights, load, form), routed.experts)
+    return KERNELS.sum_choices(KERNELS.experts(routed, *weights, load, form), routed.experts)
 
 
-def compile_ahead(shape, kind, tokens, tile):
-    """Into Triton's cache on the disk."""
-    routed, load, form = batch(shape, tokens)
-    layer(routed._replace(experts=routed.experts * 0), load, form, stacks(shape, kind, copied=False), tile)
+def time_layer(shape, tokens, layers):
+    return microseconds(*(partial(layer, *batch(shape, tokens), weights) for weights in layers))
 
 
-def candidates(shape, tokens):
-    mean = tokens * SHAPES[shape].top_k / SHAPES[shape].experts
-    return [tile for tile in TILES if min(mean / 2, 64) <= tile.rows <= max(4 * mean, 16)]
-
-
-def rank(shape, kind, tokens, layers, baseline, bandwidth, with_others):
-    (routed, load, form), spec = batch(shape, tokens), SHAPES[shape]
-    wide = [
-        [widened(own, torch.float32) for own in each] * (spec.experts // DISTINCT) for each in matrices(shape, kind)
-    ]
-    expected = layer(routed._replace(hidden=routed.hidden.float()), load, form, wide, kernels=Kernels())
-    times, errors = {}, []
-    for tile in [None, *candidates(shape, tokens) * with_others]:
-        calls = [partial(layer, routed, load, form, weights, tile) for weights in layers]
-        errors.append((calls[0]() - expected).norm() / expected.norm())
-        times[tile] = microseconds(*calls)
-    now, error = times.pop(None), torch.stack(errors).max()
-    read = len(routed.experts.unique()) * 3 * spec.hidden_size * spec.expert_width * FORMATS[kind].value_bytes
-    best = ", ".join(f"{tuple(tile)} {times[tile]:.0f}" for tile in sorted(times, key=times.get)[:3])
-    checked = f"{error:.4f}" + ("" if error < 0.01 else " WRONG")
-    row(
-        shape,
-        kind,
-        str(tokens),
-        checked,
-        f"{now:.0f}",
-        f"{read / now * 1e6 / bandwidth:.0%}",
-        f"{now / baseline:.2f}",
-        best,
-    )
-
-
-def gpu():
-    start = time.monotonic()
-    jobs = [(shape, kind, 16, tile) for shape, kind, tile in product(SHAPES, FORMATS, TILES)]
-    jobs += [(shape, "bfloat16", tokens, None) for shape, tokens in product(SHAPES, TOKENS)]
-    with multiprocessing.get_context("spawn").Pool(min(len(psutil.Process().cpu_affinity()), 12)) as pool:
-        pool.starmap(compile_ahead, jobs, chunksize=1)
-    bandwidth = copy_bandwidth()
-    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s; compiled in {time.monotonic() - start:.0f} s")
-    row("Shape", "Format", "Tokens", "Error", "us", "Of bandwidth", "Of bfloat16's time", "Best tiles, us")
-    for shape in SHAPES:
-        wide = stacks(shape, "bfloat16")
-        baselines = {tokens: microseconds(partial(layer, *batch(shape, tokens), wide)) for tokens in TOKENS}
-        for kind in FORMATS:
-            layers = [stacks(shape, kind) for _ in range(3)]
-            for tokens, baseline in baselines.items():
-                rank(shape, kind, tokens, layers, baseline, bandwidth, time.monotonic() - start < SECONDS)
-
-
-def marlin():
+def marlin_timer(shape, kind):
     """On random bits, without biases, and padded to the sizes that its tiles need."""
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.scalar_type import scalar_types
 
-    def weights(kind, experts, n, k):
-        codes = torch.randint(-(2**31), 2**31, (experts, k // 16, 2 * n), dtype=torch.int32, device=DEVICE)
-        scales = torch.full((experts, k // 32, n), 2.0**-8, dtype=torch.bfloat16, device=DEVICE)
+    def weights(n, k):
+        codes = torch.randint(-(2**31), 2**31, (spec.experts, k // 16, 2 * n), dtype=torch.int32, device=DEVICE)
+        scales = torch.full((spec.experts, k // 32, n), 2.0**-8, dtype=torch.bfloat16, device=DEVICE)
         return codes, scales.to(torch.float8_e8m0fnu) if kind == "mxfp4" else scales
 
-    types = {"mxfp4": scalar_types.float4_e2m1f.id, "int4": scalar_types.uint4b8.id}
+    def timed(tokens):
+        routed, x = batch(shape, tokens)[0], torch.randn(tokens, hidden, device=DEVICE).bfloat16()
+        call = partial(fused_marlin_moe, x, workspace=workspace)
+        choices = routed.weights, routed.experts, element.id
+        return microseconds(
+            *(partial(call, up[0], down[0], None, None, up[1], down[1], *choices) for up, down in layers)
+        )
+
+    spec, element = SHAPES[shape], scalar_types.float4_e2m1f if kind == "mxfp4" else scalar_types.uint4b8
+    hidden, width = (size + -size % 128 for size in (spec.hidden_size, spec.expert_width))
+    layers = [(weights(2 * width, hidden), weights(hidden, width)) for _ in range(3)]
     workspace = torch.zeros(4096, dtype=torch.int32, device=DEVICE)
+    return timed
+
+
+def gpu(with_marlin=False):
+    print(f"{torch.cuda.get_device_name()}: {(bandwidth := copy_bandwidth()) / 1e12:.2f} TB/s")
+    row(
+        "Shape",
+        "Format",
+        "Tokens",
+        "Off bfloat16's",
+        "us",
+        "Of bandwidth",
+        "bfloat16, us",
+        *["Marlin, us"] * with_marlin,
+    )
     for (shape, spec), kind in product(SHAPES.items(), FORMATS):
-        hidden, width = (size + -size % 128 for size in (spec.hidden_size, spec.expert_width))
-        layers = [
-            [weights(kind, spec.experts, *size) for size in ((2 * width, hidden), (hidden, width))] for _ in range(3)
-        ]
+        (layers, wide), others = stacks(shape, kind), [marlin_timer(shape, kind)] if with_marlin else []
         for tokens in TOKENS:
-            routed, x = batch(shape, tokens)[0], torch.randn(tokens, hidden, device=DEVICE).bfloat16()
-            choices = routed.weights, routed.experts, types[kind]
-            calls = (
-                partial(fused_marlin_moe, x, up[0], down[0], None, None, up[1], down[1], *choices, workspace=workspace)
-                for up, down in layers
-            )
-            row(shape, f"{kind}, Marlin", str(tokens), f"{microseconds(*calls):.0f} us")
+            actual, expected = (layer(*batch(shape, tokens), weights).float() for weights in (layers[0], wide))
+            error = (actual - expected).norm() / expected.norm()
+            assert error < 0.01
+            touched, ours = len(batch(shape, tokens)[0].experts.unique()), time_layer(shape, tokens, layers)
+            read = touched * 3 * spec.hidden_size * spec.expert_width * FORMATS[kind].value_bytes
+            times = (f"{own:.0f}" for own in (time_layer(shape, tokens, [wide]), *(timed(tokens) for timed in others)))
+            row(shape, kind, str(tokens), f"{error:.4f}", f"{ours:.0f}", f"{read / ours * 1e6 / bandwidth:.0%}", *times)
 
 
 def stream(name, model, *flags):
@@ -221,4 +170,4 @@ def cpu():
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["gpu" if torch.cuda.is_available() else "cpu"]:
-        {"gpu": gpu, "marlin": marlin, "cpu": cpu}[part]()
+        {"gpu": gpu, "marlin": partial(gpu, with_marlin=True), "cpu": cpu}[part]()

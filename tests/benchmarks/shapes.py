@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from afmesh.spec.families import read_spec
+from afmesh.spec.model import value_bytes
 
 QWEN3_30B_A3B = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -58,6 +59,19 @@ GPT_OSS_20B = {
     "num_local_experts": 32,
     "num_experts_per_tok": 4,
     "dtype": "bfloat16",
+}
+GPT_OSS_120B = GPT_OSS_20B | {
+    "num_hidden_layers": 36,
+    "num_local_experts": 128,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
 }
 QWEN3_5_35B_A3B = {
     "architectures": ["Qwen3_5MoeForCausalLM"],
@@ -130,6 +144,7 @@ THIN = QWEN3_30B_A3B | {
     "num_experts": 32,
 }
 MODELS = {"qwen3-30b-a3b": QWEN3_30B_A3B, "gpt-oss-20b": GPT_OSS_20B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
+MODELS |= {"gpt-oss-120b": GPT_OSS_120B}
 SPEC = read_spec(QWEN3_30B_A3B)
 EXPERT_BYTES = 2 * 3 * SPEC.hidden_size * SPEC.expert_width
 
@@ -143,5 +158,7 @@ def shape_folder(layers, config=QWEN3_30B_A3B):
 def decode_bytes(streams, context, experts_touched, spec=SPEC):
     """What one bfloat16 decode step must move: attention's weights, the output head, the experts, the KV cache."""
     weights = spec.attention_parameters - spec.vocab_size * spec.hidden_size  # of the embeddings, only a few rows
-    weights += spec.layers * 3 * spec.hidden_size * (experts_touched * spec.expert_width + spec.shared_width)
-    return 2 * weights + streams * spec.cache_traffic(context, "bfloat16")
+    weights += spec.layers * 3 * spec.hidden_size * spec.shared_width
+    experts = spec.layers * 3 * spec.hidden_size * experts_touched * spec.expert_width
+    experts *= value_bytes(spec.usual_formats.experts, "bfloat16")
+    return 2 * weights + experts + streams * spec.cache_traffic(context, "bfloat16")

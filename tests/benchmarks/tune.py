@@ -1,6 +1,6 @@
 """Tries tile sizes, and prints the best for each shape: the source of afmesh/kernels/triton/tiles.py.
 
-make benchmark ARGS="tune [experts] [fp8_experts] [attention]"
+make benchmark ARGS="tune [experts] [fp8_experts] [packed_experts] [attention]"
 """
 
 import sys
@@ -11,9 +11,10 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from afmesh.kernels import fp8
-from afmesh.kernels.triton import hopper, tiles
+from afmesh.kernels.triton import hopper, packed_tiles, tiles
 from afmesh.kernels.triton.tiles import Tile
 from afmesh.kernels.types import Routed
+from benchmarks import four_bits
 from benchmarks.kernels import KERNELS, randn, time_attention, time_experts
 from benchmarks.shapes import SPEC, STEP3
 from benchmarks.timing import microseconds
@@ -42,6 +43,8 @@ FP8_EXPERT_TILES = {  # by each expert's rows
     400: _FP8_WIDE,
     1024: _FP8_WIDE,
 }
+PACKED_TILES = [Tile(rows, *rest, 4, 3) for rows in (8, 16, 32) for rest in ((64, 256), (128, 128), (256, 128))]
+PACKED_TILES += [Tile(rows, 128, 64, 4, stages) for rows in (32, 48, 96, 160) for stages in (3, 4)]
 _DECODE = [(64, 4, 3), (64, 4, 5), (64, 4, 7), (128, 4, 3), (128, 4, 5), (32, 2, 5), (64, 2, 3)]
 DECODE_TILES = [Tile(16, columns, fill, *rest) for columns, *rest in _DECODE for fill in (1, 2, 4, 8)]
 PREFILL_TILES = [
@@ -52,10 +55,10 @@ PREFILL_TILES = [
 ]
 
 
-def rank(label, candidates, chooser, choose, measure):
+def rank(label, candidates, chooser, choose, measure, module=tiles):
     times = {}
     for tile in candidates:
-        with mock.patch.object(tiles, chooser, return_value=choose(tile)):
+        with mock.patch.object(module, chooser, return_value=choose(tile)):
             try:
                 times[tuple(tile)] = measure()
             except OutOfResources:
@@ -85,14 +88,24 @@ def fp8_experts():
         rank(f"fp8 {rows}", candidates, "expert_tiles", lambda tile: (tile, tile), measure)
 
 
+def packed_experts():
+    """On Hopper."""
+    for shape, spec in four_bits.SHAPES.items():
+        layers, _ = four_bits.stacks(shape, "mxfp4")
+        for tokens in four_bits.TOKENS:
+            mean, measure = tokens * spec.top_k / spec.experts, partial(four_bits.time_layer, shape, tokens, layers)
+            candidates = [tile for tile in PACKED_TILES if min(mean, 96) <= tile.rows <= max(4 * mean, 16)]
+            rank(f"{shape} {tokens}", candidates, "hopper_tile", lambda tile: tile, measure, packed_tiles)
+
+
 def attention():
     for shape in ((1, 1024), (16, 1024), (64, 1024), (64, 4096)):
         rank(f"decode {shape}", DECODE_TILES, "attention_tile", lambda tile: tile, partial(time_attention, *shape))
-    with mock.patch.object(hopper, "choose", return_value=None):  # whose kernel has only one size
+    with mock.patch.object(hopper, "for_attention", return_value=None):  # whose kernel has only one size
         rank("prefill", PREFILL_TILES, "attention_tile", lambda tile: tile, partial(time_attention, 1, 2048, 2048))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (experts, fp8_experts, attention)}
+    parts = {part.__name__: part for part in (experts, fp8_experts, packed_experts, attention)}
     for name in sys.argv[1:] or parts:
         parts[name]()

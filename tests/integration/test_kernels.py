@@ -10,7 +10,18 @@ from afmesh.kernels import fp8
 from afmesh.kernels.rows import routed_buffers
 from afmesh.kernels.triton import tiles
 from afmesh.kernels.triton.gpu import Gpu
-from afmesh.kernels.types import NO_TOKEN, PAGE, PLAIN, Adjustments, ExpertForm, Gate, PagedBatch, Rotary, Routed, Sampling
+from afmesh.kernels.types import (
+    NO_TOKEN,
+    PAGE,
+    PLAIN,
+    Adjustments,
+    ExpertForm,
+    Gate,
+    PagedBatch,
+    Rotary,
+    Routed,
+    Sampling,
+)
 from afmesh.spec.model import SWIGLU, Activation, Gating
 from afmesh.spec.rows import RowFormat
 from support import paging

@@ -16,6 +16,8 @@ from support.twins import DEVICE, ON_GPU, REFERENCE, assert_close, randn
 # The interpreter has no products of bfloat16, but float32 takes the same bits apart.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 _INTERPRETED = [("mxfp4", torch.float32), ("nvfp4", torch.float16), ("int4", torch.float16), ("gptq", torch.float32)]
+_TALL = [("mxfp4", torch.bfloat16), ("nvfp4", torch.bfloat16), ("awq", torch.float16)]
+_EVERY_HEIGHT = 5, 10, 16, 30, 55, 80, 140, 210, 250, 500
 EXPERT_CASES = [
     pytest.param(*case, marks=() if case in _INTERPRETED else pytest.mark.gpu)
     for case in product(KINDS, (torch.float32, torch.float16, torch.bfloat16))
@@ -26,7 +28,7 @@ EXPERT_CASES = [
 @pytest.mark.parametrize("kind", KINDS)
 def test_linear(kind, dtype, monkeypatch):
     if dtype == torch.float16:  # as older GPUs have it, which is right on any
-        monkeypatch.setattr(strips, "_has_warp_groups", lambda device: False)
+        monkeypatch.setattr(strips, "_has_warp_groups", lambda: False)
     kernels = TritonKernels(dtype=dtype)
     weight, bias = random_packed(kind, 70, 272, DEVICE), randn(70, dtype=dtype)
     for rows in (3, 200) if ON_GPU or kind == "mxfp4" else (3,):
@@ -45,7 +47,7 @@ def test_experts(kind, dtype, monkeypatch):
         form = ExpertForm(Activation(1.7, limit=1.0, shift=1.0), randn(3, 160), randn(3, 256))
     gate_up = [random_packed(kind, 160, 256, DEVICE) for _ in range(3)]
     down = [replace(random_packed(kind, 256, 80, DEVICE), order=None) for _ in range(3)]
-    for tokens in (5, 30, 100, 300) if ON_GPU and kind in ("mxfp4", "awq") else (30 if kind == "int4" else 5,):
+    for tokens in _EVERY_HEIGHT if ON_GPU and (kind, dtype) in _TALL else (30 if kind == "int4" else 5,):
         chosen = randn(tokens, 3).topk(2).indices.int()
         chosen[1::4, 0] = -1
         routed = Routed(randn(tokens, 256, dtype=dtype), chosen, randn(tokens, 2))

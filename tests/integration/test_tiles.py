@@ -10,7 +10,11 @@ import pytest
 from support.offline import GPUS
 
 # With the least memory, and with kernels that the interpreter cannot run. The others take a minute each.
-CASES = [(name, "") for name in GPUS] if os.environ.get("ALL_GPUS") else [("L40S", ""), ("H100", "DeepSeek")]
+CASES = (
+    [(name, "") for name in GPUS]
+    if os.environ.get("ALL_GPUS")
+    else [("L40S", ""), ("H100", "DeepSeek"), ("H100", "4 bits")]
+)
 
 
 @pytest.mark.parametrize(("name", "only"), CASES)

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from afmesh.kernels import fp8
 from afmesh.kernels.triton import gpu
 from afmesh.kernels.types import PagedBatch, Routed
+from support.packed import random_packed
 from support.paging import paged_batch
 
 # The compute capability, and the KiB of shared memory that a block may have, from CUDA's programming guide.
@@ -60,6 +61,12 @@ def experts(kernels, rows, narrow):
     kernels.experts(routed, *stacks, empty(2, 8, dtype=torch.int64))
 
 
+def packed_experts(kernels, rows, kind):
+    routed = Routed(empty(rows, 256), empty(rows, 8, dtype=torch.int32), empty(rows, 8, dtype=torch.float32))
+    stacks = [kernels.stack([random_packed(kind, *shape)] * 8) for shape in ((512, 256), (256, 256))]
+    kernels.experts(routed, *stacks, empty(2, 8, dtype=torch.int64))
+
+
 def linear(kernels, rows):
     kernels.linear(empty(rows, 2048), fp8.quantize(torch.zeros(1024, 2048)))
 
@@ -83,6 +90,8 @@ def cases(has_fp8):
             yield f"experts, {rows} rows" + ", FP8" * narrow, experts, rows, narrow
     for rows in (16, 128, 512) * has_fp8:
         yield f"projection, {rows} rows, FP8", linear, rows
+    for rows, kind in ((1, "mxfp4"), (4, "awq"), (16, "nvfp4"), (32, "int4"), (256, "fine")):
+        yield f"experts, {rows} rows, 4 bits", packed_experts, rows, kind
     yield "attention, DeepSeek, expanded", expanded, 128, 128
     yield "attention, GLM, expanded", expanded, 192, 256
     yield "delta rule", delta

@@ -137,7 +137,10 @@ def _attend_to(q: Tensor, context: Context, batch: PagedBatch, scale: float, sin
 
     def choose(decode: bool) -> tuple[chained, tiles.Tile, Sizes]:
         sizes = Sizes(decode, batch.window, batch.page, group, dim, width - dim, value, *strides)
-        kernel, tile = hopper.choose(q, context, sizes) or (_attend, tiles.attention_tile(q, context, sizes, likely))
+        kernel, tile = hopper.for_attention(q, context, sizes) or (
+            _attend,
+            tiles.attention_tile(q, context, sizes, likely),
+        )
         return kernel, tile, Sizes(*map(tl.constexpr, sizes._replace(rows=tile.rows, columns=tile.columns)))
 
     def launch(programs: int, spans: int, splits: int, into: Tensor, log_sums: Tensor | None) -> None:

@@ -8,10 +8,10 @@ from afmesh.kernels.fp8 import Fp8
 from afmesh.kernels.triton import fp8_experts, tiles
 from afmesh.kernels.triton.activation import activated
 from afmesh.kernels.triton.chaining import chained, follow, lead
-from afmesh.kernels.triton.grouping import find_tile, group
+from afmesh.kernels.triton.grouping import find_tile, group, spare_of
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Routed
 
-_SOME, _FEW = tl.constexpr(64), tl.constexpr(32)
+_SOME = tl.constexpr(64)
 
 
 @chained
@@ -23,24 +23,22 @@ def _project(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `pair_weights`: tokens through gate and up, activated. With them: pairs through down, weighted.
-
-    BLOCK_M is a power of two, or _FEW more: an expert's last tile may stretch by those, which saves it a further one.
-    """
-    SPARE: tl.constexpr = _FEW if BLOCK_M & (BLOCK_M - 1) else 0
+    """Without `pair_weights`: tokens through gate and up, activated. With them: pairs through down, weighted."""
+    SPARE: tl.constexpr = spare_of(BLOCK_M)
     ROWS: tl.constexpr = BLOCK_M - SPARE
     lead()
-    expert, column, row, rows, _ = find_tile(counts, EXPERTS, N, triton.next_power_of_2(EXPERTS), ROWS, BLOCK_N, SPARE)
+    every = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    expert, column, row, rows, _ = find_tile(counts, every, EXPERTS, N, ROWS, BLOCK_N, SPARE)
     if expert >= EXPERTS:
         return
     listed = lists + expert * tokens + row
     # A tile of ROWS, one that stretches, or one of only a few.
-    shape = 0 if not SPARE else tl.where(rows <= _FEW, 2, tl.where((rows > ROWS) & (rows <= BLOCK_M), 1, 0))
+    shape = 0 if not SPARE else tl.where(rows <= SPARE, 2, tl.where((rows > ROWS) & (rows <= BLOCK_M), 1, 0))
     for each in tl.static_range(3 if SPARE else 1):
         if shape == each:
             _project_rows(
                 x, matrices, bias, out, pair_weights, listed, expert, column, rows,
-                _FEW if each == 2 else ROWS, _FEW if each == 1 else 0,
+                SPARE if each == 2 else ROWS, SPARE if each == 1 else 0,
                 TOP_K, N, K, BLOCK_N, BLOCK_K, SLOPE, CUBIC, LIMIT, SHIFT,
             )  # fmt: skip
 
@@ -139,7 +137,7 @@ def experts(routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, for
         x: Tensor, matrices: Matrices, bias: Tensor | None, n: int, weights: Tensor | None, tile: tiles.Tile
     ) -> Tensor:
         out = x.new_empty((pairs, n))
-        _project[groups.grid(pairs, n, tile._replace(rows=1 << tile.rows.bit_length() >> 1))](
+        _project[groups.grid(pairs, n, tile)](
             x, matrices, bias, out, weights, *groups, tokens, count, top_k, n, x.shape[1],
             tile.rows, tile.columns, tile.depth, *form.activation,
             num_warps=tile.warps, num_stages=tile.stages,

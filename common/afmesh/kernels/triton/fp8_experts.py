@@ -87,7 +87,7 @@ def _project(
     """
     lead()
     SPARE: tl.constexpr = _SOME - _FEW if TALL and BLOCK_M > TALL else 0
-    expert, column, row, rows, earlier = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N, SPARE)
+    expert, column, row, rows, earlier = find_tile(counts, tl.arange(0, BLOCK_E), EXPERTS, N, BLOCK_M, BLOCK_N, SPARE)
     if expert >= EXPERTS:
         return
     scales += (expert * tl.cdiv(N, FP8_BLOCK) + column // FP8_BLOCK) * tl.cdiv(K, FP8_BLOCK)
@@ -223,7 +223,7 @@ def experts(routed: Routed, gate_up: Fp8, down: Fp8, load: Tensor, form: ExpertF
         _, n, k = matrices.values.shape
         values, scales = _rounded(x, groups, pairs, k, pair_weights is not None, form.activation)
         out, tall = x.new_empty((pairs, n)), tile.rows // _TALL * _TALL
-        _project[groups.grid(pairs, n, tile)](
+        _project[groups.grid(pairs, n, tile, stretches=False)](
             *(_in_blocks(values, rows) for rows in (tall or _TALL, _SOME.value, _FEW.value, _FEWEST.value)), scales,
             _in_blocks(matrices.values.flatten(0, 1), tile.columns), matrices.scales, bias,
             out, pair_weights, *groups, tokens, pairs, count, n, k, triton.next_power_of_2(count),

@@ -14,13 +14,20 @@ from afmesh.kernels.triton.chaining import chained, follow
 from afmesh.kernels.triton.tiles import Tile
 
 
+@triton.constexpr_function
+def spare_of(rows: int) -> int:
+    """The rows past a power of two. Only an expert's last tile stretches by them, which saves it a further one."""
+    return rows - (1 << rows.bit_length() >> 1)
+
+
 class Groups(NamedTuple):
     lists: Tensor  # [experts, tokens] each expert's pairs
     counts: Tensor  # [experts]
 
-    def grid(self, pairs: int, columns: int, tile: Tile) -> tuple[int]:
+    def grid(self, pairs: int, columns: int, tile: Tile, stretches: bool = True) -> tuple[int]:
         experts, tokens = self.lists.shape
-        row_tiles = min(experts + pairs // tile.rows, experts * triton.cdiv(tokens, tile.rows), pairs)
+        rows = tile.rows - stretches * spare_of(tile.rows)
+        row_tiles = min(experts + pairs // rows, experts * triton.cdiv(tokens, rows), pairs)
         return (row_tiles * triton.cdiv(columns, tile.columns),)
 
 
@@ -57,16 +64,16 @@ def group(chosen: Tensor, experts: int, load: Tensor) -> Groups:
 
 @triton.jit
 def find_tile(
-    counts: tl.tensor, EXPERTS: tl.constexpr, N: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 0,
+    counts: tl.tensor, each: tl.tensor, EXPERTS: tl.constexpr, N: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """This program's expert (none if past the last), its first column, its first row, the rows from there on, and
     the rows of all earlier experts. An expert's last tile takes up to SPARE rows more than the others.
 
+    `each` counts from zero to at least the last expert.
     Programs that read the same weights are neighbours, so all but the first find them in the L2 cache.
     """
-    each = tl.arange(0, BLOCK_E)
-    sizes = tl.load(counts + each, each < EXPERTS, 0)
+    sizes = tl.load(counts + each, each < EXPERTS, 0, volatile=True)  # as the caller need not have waited
     heights = tl.cdiv(tl.where(sizes > SPARE, sizes - SPARE, sizes) if SPARE else sizes, BLOCK_M)
     ends = tl.cumsum(heights, 0) * tl.cdiv(N, BLOCK_N)
     before = ends <= tl.program_id(0)

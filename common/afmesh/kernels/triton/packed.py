@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from afmesh.kernels.triton import packed_tiles, strips
+from afmesh.kernels.triton import hopper, packed_tiles, strips
 from afmesh.kernels.triton.activation import activated
 from afmesh.kernels.triton.chaining import chained, follow, lead
 from afmesh.kernels.triton.gpu import GPU
@@ -28,13 +28,14 @@ def _product(
     K: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[rows, tokens], over the columns from `begin` to `end`. `strip` is each row's, and `inputs` each token's."""
+    STRIPS: tl.constexpr = strip.shape[0] // STRIP
     CHUNKS: tl.constexpr = (K + CHUNK - 1) // CHUNK
     GROUPS: tl.constexpr = (CHUNKS * CHUNK + GROUP - 1) // GROUP
     # Triton fetches ahead only what gives each thread 4 bytes, so a group's scale may be read more than once.
     BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
     EACH: tl.constexpr = min(GROUP, max(BLOCK_K * min(strip.shape[0], 128) * BITS // (128 * 32), 16), BLOCK_K)
-    within, word, depth = tl.arange(0, strip.shape[0]) % STRIP, tl.arange(0, BLOCK_K // 8), tl.arange(0, BLOCK_K)
-    words += (strip * CHUNKS * CHUNK + within * 8)[:, None] + (word // 8 * CHUNK + word % 8)[None, :]
+    within, depth = tl.arange(0, strip.shape[0]) % STRIP, tl.arange(0, BLOCK_K)
+    words += tl.max(strip.reshape(STRIPS, STRIP), 1)[:, None] * (CHUNKS * CHUNK) + depth[None, :]
     first_scale = (strip * GROUPS * STRIP + within)[:, None]
     inputs = inputs[:, None] + depth[None, :]
     acc = tl.zeros((strip.shape[0], filled.shape[0]), tl.float32)
@@ -47,15 +48,15 @@ def _product(
             x, codes = tl.load(inputs + at, filled[:, None], 0.0), tl.load(words + at)
         else:
             x = tl.load(inputs + at, filled[:, None] & (depth < K - at)[None, :], 0.0)
-            codes = tl.load(words + at, (word < CHUNKS * 8 - at // 8)[None, :], 0)
+            codes = tl.load(words + at, (depth < CHUNKS * CHUNK - at)[None, :], 0)
+        codes = codes.reshape(STRIPS, BLOCK_K // CHUNK, STRIP, 4).permute(0, 2, 1, 3)
+        codes = codes.reshape(STRIPS * STRIP, BLOCK_K // 8)
         if zeros is None:
             weights = widen(codes, tl.load(scales + scale), None, RUN, x.dtype)
         else:
             weights = widen(codes, tl.load(scales + scale), tl.load(zeros + scale), RUN, x.dtype)
         acc = tl.dot(weights, tl.trans(x), acc, input_precision="ieee")
-    if factors is not None:
-        acc *= tl.load(factors + strip * STRIP + within)[:, None]
-    return acc
+    return acc * tl.load(factors + strip * STRIP + within)[:, None]
 
 
 @chained
@@ -98,13 +99,13 @@ def _project(
     out: tl.tensor, pair_weights: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, PAIRS_A_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
     RUN: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Through matrices of N rows. Without `pair_weights`: gate and up, activated. With them: down, weighted."""
     lead()
     HALVES: tl.constexpr = 2 if pair_weights is None else 1
     WIDTH: tl.constexpr = N // HALVES
-    expert, first_column, first_row, rows, _ = find_tile(counts, EXPERTS, N, BLOCK_E, BLOCK_M, BLOCK_N)
+    expert, first_column, first_row, rows, _ = find_tile(counts, tl.arange(0, BLOCK_E), EXPERTS, N, BLOCK_M, BLOCK_N)
     if expert >= EXPERTS:
         return
     filled, lane = tl.arange(0, BLOCK_M) < rows, tl.arange(0, BLOCK_N)
@@ -132,13 +133,13 @@ def experts(routed: Routed, gate_up: Strips, down: Strips, load: Tensor, form: E
     assert down.order is None  # the loader has put gate's and up's rows in that order
     (tokens, top_k), count, x = routed.experts.shape, len(down.words), routed.hidden
     pairs, groups = tokens * top_k, group(routed.experts, count, load)
-    tile = packed_tiles.tile_for(pairs / count, x)
+    kernel, tile = hopper.for_packed(pairs, count, x) or (_project, packed_tiles.tile_for(pairs / count, x))
 
     def project(x: Tensor, pairs_a_row: int, own: Strips, bias: Tensor | None, weights: Tensor | None) -> Tensor:
         out = x.new_empty((pairs, down.k if weights is None else down.n))
-        _project[groups.grid(pairs, own.n, tile)](
+        kernel[groups.grid(pairs, own.n, tile)](
             x, *own[:4], bias, out, weights, *groups, tokens, count, pairs_a_row, *own[5:],
-            triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth, *form.activation,
+            triton.next_power_of_2(count), tile.rows, tile.columns, tile.depth, *form.activation, tile.stages,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out

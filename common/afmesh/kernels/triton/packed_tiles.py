@@ -1,7 +1,7 @@
 """Tile sizes for 4-bit matrices, timed on an H200.
 
 `rows` counts tokens, and `columns` a matrix's rows, those of gate and up together.
-tests/benchmarks/four_bits.py ranks them.
+tests/benchmarks/tune.py ranks Hopper's.
 """
 
 import torch
@@ -23,3 +23,12 @@ def tile_for(rows: float, like: torch.Tensor) -> Tile:
     if rows <= 96 or not GPU.has_tma:
         return Tile(64, 128, 64, 4, 4)
     return Tile(128, 128, 64, 4, 4)
+
+
+def hopper_tile(pairs: int, experts: int) -> Tile:
+    """For Hopper's own expert kernel, which takes the least of a few heights that holds a tile's tokens."""
+    if pairs <= 16:
+        return Tile(8, 64, 256, 4, 3)
+    if (rows := pairs / experts) <= 20:
+        return Tile(16 if rows <= 7 else 32, 128, 128, 4, 3)
+    return Tile(48 if rows <= 40 else 160, 128, 64, 4, 4)

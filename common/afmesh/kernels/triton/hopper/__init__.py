@@ -1,17 +1,18 @@
-"""Attention for Hopper, in Gluon, where a kernel orders its own copies and matrix instructions.
+"""Kernels for Hopper, in Gluon, where a kernel orders its own copies and matrix instructions.
 
-Both kernels take the arguments of `attention._attend`, which serves all other shapes and GPUs.
+Each takes the arguments of a Triton kernel that serves all other shapes and GPUs.
 """
 
 from torch import Tensor
 
+from afmesh.kernels.triton import packed_tiles
 from afmesh.kernels.triton.chaining import chained
 from afmesh.kernels.triton.contexts import Context, Sizes
 from afmesh.kernels.triton.gpu import GPU
 from afmesh.kernels.triton.tiles import Tile
 
 
-def choose(q: Tensor, context: Context, own: Sizes) -> tuple[chained, Tile] | None:
+def for_attention(q: Tensor, context: Context, own: Sizes) -> tuple[chained, Tile] | None:
     """A tile's warps are those of one group: the kernel adds the others."""
     if GPU.generation != 9 or q.element_size() != 2:
         return None
@@ -24,3 +25,11 @@ def choose(q: Tensor, context: Context, own: Sizes) -> tuple[chained, Tile] | No
         return None
     columns = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}.get(widths)
     return (prompts.attend, Tile(128, columns, 0, 4, 1)) if columns else None
+
+
+def for_packed(pairs: int, experts: int, x: Tensor) -> tuple[chained, Tile] | None:
+    if GPU.generation != 9 or x.element_size() != 2:
+        return None
+    from afmesh.kernels.triton.hopper import packed
+
+    return packed.project, packed_tiles.hopper_tile(pairs, experts)

@@ -83,9 +83,7 @@ def _left(
 
 
 @gluon.jit
-def _right(
-    pages: Pipe, passed: Pipe, out: gl.tensor, splits: gl.tensor, work: Work, S: Sizes
-) -> None:
+def _right(pages: Pipe, passed: Pipe, out: gl.tensor, splits: gl.tensor, work: Work, S: Sizes) -> None:
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, pipes.products_layout(S.value_dim // 2))
     tiles, acc = gl.maximum(softmax.tiles_of(work, S), 0), softmax.zeros(S.value_dim // 2)
     for tile in range(tiles):
