@@ -1,6 +1,6 @@
 """Serving figures on one GPU, through HTTP, for Qwen3-30B-A3B's shape in bfloat16 on dummy weights.
 
-make benchmark ARGS="gpu [--tokenizer NAME] [split] [colocated] [ucx] [traced] [merging] [cpu-experts] [step3]"
+make benchmark ARGS="gpu [--tokenizer NAME] [split] [colocated] [ucx] [traced] [merging] [step3]"
 """
 
 import argparse
@@ -15,14 +15,12 @@ from afmesh.bench.config import BenchConfig
 from afmesh.bench.load import run_load
 from afmesh.bench.report import summarize
 from benchmarks.load import bench, counters_during, row
-from benchmarks.shapes import EXPERT_BYTES, QWEN3_30B_A3B, SPEC, STEP3, decode_bytes, shape_folder
-from benchmarks.timing import host_bandwidth
+from benchmarks.shapes import QWEN3_30B_A3B, SPEC, STEP3, decode_bytes, shape_folder
 from benchmarks.tracing import check_complete
 from support.collector import collecting
 from support.mesh import serve, wait_until
 
 CONTEXT = 1024
-CPU_LAYERS = 8
 STEP3_LAYERS = 15
 
 
@@ -90,27 +88,9 @@ def interference(client):
     )
 
 
-def cpu_experts(client):
-    bandwidth = host_bandwidth()
-    print(client.process.wait_for_log("ffn +(kernels: .*)")[1], file=sys.stderr)
-    bench(client, max_concurrency=16, input_len=1, output_len=4)
-    for streams in (1, 16):
-        before = client.metrics()
-        step = bench(client, max_concurrency=streams, input_len=1, output_len=64)["steady_decode"]["step_ms"]
-        change = client.metrics() - before
-        experts = change["ffn_experts_touched_total"] / change["ffn_batches_total"]
-        row(
-            f"{CPU_LAYERS} layers, experts on the CPU: {streams} streams",
-            f"{step:.1f} ms a step",
-            f"floor {CPU_LAYERS * experts * EXPERT_BYTES / bandwidth * 1000:.1f} ms at {bandwidth / 1e9:.0f} GB/s",
-        )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["split", "colocated", "ucx", "traced", "merging", "cpu-experts", "step3"]
-    )
+    parser.add_argument("parts", nargs="*", default=["split", "colocated", "ucx", "traced", "merging", "step3"])
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     # In a process of its own, so that this one holds no GPU memory.
@@ -146,9 +126,6 @@ def main():
                     f"{got['step_ms']:.2f} ms a step, {got['tokens_per_s']:,.0f} tokens/s",
                     f"{got['frames']:.2f} frames a batch",
                 )
-        elif part == "cpu-experts":
-            with mesh("--ffn-device", "cpu", "--microbatches", 1, layers=CPU_LAYERS) as client:
-                cpu_experts(client)
         elif part == "step3":
             in_fp8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8", "--frame-dtype", "fp8")
             with mesh(*in_fp8, layers=STEP3_LAYERS, config=STEP3) as client:

@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from afmesh.kernels.cpu.slabs import Slabs
+
 
 def microseconds(*calls):
     """The median time of one call. Give several over different data, so that nothing stays in the L2 cache."""
@@ -63,9 +65,10 @@ def copy_bandwidth():
 
 
 def host_bandwidth():
-    """Bytes that all the cores read a second."""
-    memory = torch.ones(1 << 29)
-    return memory.nbytes / min(timeit.repeat(memory.sum, number=1, repeat=5))
+    """Bytes that all the cores read a second, from huge pages."""
+    (slabs := Slabs()).room(2 << 30)
+    memory = slabs.take(2 << 30).view(torch.float32).fill_(1)
+    return memory.nbytes / min(timeit.repeat(memory.sum, number=1, repeat=20))
 
 
 if __name__ == "__main__":

@@ -195,7 +195,8 @@ def test_a_link_that_was_overtaken_is_refused(ends):
     ends.step(0, 1, CAPACITY), ends.step(1, 1, CAPACITY)
 
 
-def test_idle_loops_sleep(ends):
+@pytest.mark.parametrize("spins", [False, True])
+def test_idle_loops_sleep(ends, spins):
     def schedules():
         tasks = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "loop\n"]
         assert len(tasks) >= 2
@@ -209,8 +210,23 @@ def test_idle_loops_sleep(ends):
         return schedules() == before and all(") S " in text for text in before)
 
     ends.open(0)
+    ends.far.spin(spins)
     ends.step(0, 1, CAPACITY)
+    ends.far.linger()
     wait_until(undisturbed, "both loops to sleep")
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_loop_that_spins_sees_the_end_of_a_long_batch(ends, goes_on):
+    ends.open(0)
+    ends.far.spin(True)
+    ends.near.begin(0, 1, b"", True)
+    ends.send(0, 1, 2, 1)
+    time.sleep(0.1)  # by when it has gone to sleep
+    ends.far.spin(goes_on)
+    ends.far.finish()
+    woken(ends.near_fd)
+    assert ends.near.answered(0, label(1, 2))
 
 
 @pytest.mark.parametrize("reference", [True, False])

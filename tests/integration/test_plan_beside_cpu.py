@@ -151,10 +151,16 @@ def test_the_cpu_reads_each_expert_that_is_chosen_once(row):
 
 
 def test_the_slower_shard_sets_the_pace(row, model):
-    few, many, fast_cpu = row(0.5), row(0.5, 512), row(0.5, 16, "--cpu-memory-gb-per-s 1e6 --cpu-tflops 1e6 --gpu a100")
-    assert [own["ffn_limit"] for own in (few, many, fast_cpu)] == ["cpu_bandwidth", "cpu_arithmetic", "gpu"]
-    assert row(0.5, 512, "--cpu-tflops 2.3")["step_ms"] < 0.6 * many["step_ms"]
+    few, some, fast_cpu = row(0.5), row(0.5, 192), row(0.5, 16, "--cpu-memory-gb-per-s 1e6 --cpu-tflops 1e6 --gpu a100")
+    assert [own["ffn_limit"] for own in (few, some, fast_cpu)] == ["cpu_bandwidth", "cpu_arithmetic", "gpu"]
+    assert row(0.5, 192, "--cpu-tflops 2.3")["step_ms"] < 0.8 * some["step_ms"]
     assert row(0.5, 1, "--cpu-tflops 2.3")["step_ms"] > 0.98 * few["step_ms"]
+
+
+def test_a_large_batch_streams_at_the_speed_of_the_bus(row):
+    many, weights = row(0.5, 512), SPEC.layers * 64 * 3 * SPEC.hidden_size * SPEC.expert_width * 2
+    assert weights / 55e6 < many["step_ms"] < 1.6 * weights / 55e6
+    assert row(0.5, 512, "--cpu-tflops 0.1")["step_ms"] == many["step_ms"]
 
     predictor, _ = build_predictors(model(), PlanConfig(gpus=1, cpu_memory_gb_per_s=1e6, cpu_tflops=1e6))
     simulated, summed = (predictor.predict(shape, 32) for shape in (Split(1, 1), BesideCpu(gpu_experts=127)))

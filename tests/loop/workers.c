@@ -123,6 +123,7 @@ static void *run_device(void *argument) {
         if (worker->pass_microseconds) usleep((useconds_t)worker->pass_microseconds);
         AWAIT(!worker->stalled);
         compute(worker);
+        if (worker->kind == CPU && !below(16)) afm_spin(worker->loop, !below(4));
         worker->kind == CPU ? afm_signal(worker->loop, &worker->batch.done, 1) : (void)(worker->batch.done = 1);
     }
     return NULL;

@@ -9,7 +9,7 @@ from afmesh.attention.kvcache.sizing import gpu_pool_bytes
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew
 from afmesh.local.mps import LATE_QUEUES, mps_queues
-from afmesh.local.sharing import with_gpu_share
+from afmesh.local.sharing import streams, with_gpu_share
 from afmesh.registry.arranger import Arranger
 from afmesh.registry.room import shortfall
 from afmesh.runtime import hardware
@@ -214,3 +214,19 @@ def test_a_worker_is_stopped_only_when_no_sender_can_need_it():
     assert (stopped(2, 5), stopped(1, 4), stopped(1, 5)) == ([], [], [11])
     view = MeshView(members=workers(1, 1))
     assert crew.to_stop("attention", [2, 1], view, Placement.of(SPEC)) == [2]  # which is not ready
+
+
+def test_the_cpus_experts_stream_where_the_gpu_has_room():
+    def streaming(gibibytes, **groups):
+        config, memory = serving(**groups), [(gibibytes * GIB, gibibytes * GIB)]
+        config = replace(config, layout=with_gpu_share(config, SPEC, memory, 1))
+        return streams(config, SPEC, memory, 1, True)
+
+    on_cpu, never = HostConfig(ffn_device="cpu"), HostConfig(stream_experts=False)
+    assert [streaming(size) for size in (3, 8, 16, 24)] == [False, True, True, False]
+    assert [streaming(size, host=on_cpu) for size in (3, 24)] == [False, True]
+    assert not streaming(12, host=never)
+    assert share_on(12, host=never) > share_on(12)
+    assert not streaming(12, layout=LayoutConfig(ffn_gpu_share=share_on(12, host=never)))
+    crew = Crew(serving(layout=LayoutConfig(ffn_gpu_share=0.3)), [GPU], [GPU], streams=True)
+    assert ["--stream-experts" in hand.flags for hand in (*crew.hands("attention"), *crew.hands("ffn"))] == [0, 0, 1]

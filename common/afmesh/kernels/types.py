@@ -26,6 +26,7 @@ class Panels(NamedTuple):
     table: Tensor  # [matrices, fields] int64: panels.h's Matrix for each
     n: int
     k: int
+    width: int  # the rows of a panel
 
 
 class Strips(NamedTuple):
@@ -34,7 +35,7 @@ class Strips(NamedTuple):
     words: Tensor
     scales: Tensor
     zeros: Tensor | None
-    factors: Tensor | None
+    factors: Tensor
     order: Tensor | None
     n: int
     k: int

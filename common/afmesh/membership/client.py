@@ -43,6 +43,10 @@ def gpus_of(member: Member) -> list[str]:
     return [member.gpu, *member.more_gpus] if member.gpu else []
 
 
+def uses_gpu(member: Member, gpu: str) -> bool:
+    return gpu in gpus_of(member) or gpu == member.stream_gpu
+
+
 def follow(placement: Placement, before: MeshView, view: MeshView) -> Placement:
     """The placement of a new view, given that of the one before. Fills in an arrangement that was left out."""
     if not view.HasField("arrangement"):
@@ -112,11 +116,12 @@ class Membership:
         return sorted(found, key=lambda member: (member.joined, member.id))
 
     async def join(
-        self, role: str, address: str, gpus: Sequence[str] = (), preferred_dtype: str = "", more_gpus: int = 0
-    ) -> None:
+        self, role: str, address: str, gpus: Sequence[str] = (), preferred_dtype: str = "", more_gpus: int = 0,
+        streams: bool = False,
+    ) -> None:  # fmt: skip
         """Returns once admitted, with `me` holding the id, shard and GPUs that the registry issued."""
         self.me.role, self.me.address = role, address
-        preferences = JoinRequest(gpus=gpus, preferred_dtype=preferred_dtype, more_gpus=more_gpus)
+        preferences = JoinRequest(gpus=gpus, preferred_dtype=preferred_dtype, more_gpus=more_gpus, streams=streams)
         self._lease = asyncio.create_task(self._keep_lease(preferences))
         self._lease.add_done_callback(lambda _: self.changes.notify())
         lease = self._lease

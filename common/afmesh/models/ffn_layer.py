@@ -77,6 +77,15 @@ class FfnLayer:
         return self._dense is None, *((stack.kind, len(stack.ids)) for stack in self.stacks)
 
     @property
+    def is_dense(self) -> bool:
+        return self._dense is not None
+
+    @property
+    def mlps(self) -> list[Stack]:
+        """Its stacks, or on a CPU a dense MLP as a stack of one."""
+        return [Stack([0], None, *self._dense, ExpertForm(self._spec.activation))] if self._dense else self.stacks
+
+    @property
     def bytes(self) -> int:
         return _bytes([self._dense, [(stack.gate_up, stack.down) for stack in self.stacks]])
 
@@ -99,7 +108,16 @@ class FfnLayer:
         return routed.hidden.contiguous()[:, None] if out is None else out  # with no experts, none of it is added
 
     def forward(self, routed: Routed) -> Tensor:
-        return self._kernels.sum_choices(self.parts(routed), routed.experts)
+        return self._kernels.sum_choices(self.parts(routed), routed.experts).to(routed.hidden.dtype)
+
+    def count(self, tokens: Tensor) -> None:
+        """Adds a batch that was computed elsewhere, by the tokens of each place."""
+        for load, own in zip(self._loads, tokens.split([len(stack.ids) for stack in self.mlps]), strict=False):
+            load.add_(torch.stack([own, own > 0]))
+
+    def forget_counts(self) -> None:
+        for load in self._loads:
+            load.zero_()
 
     def usage(self) -> NDArray[np.int64]:
         """[2, experts]: the tokens that each routed expert got, and the batches that read it."""

@@ -196,6 +196,7 @@ class HostConfig:
 
     attention_device: Device = flag("auto", "Device of the attention workers.")
     ffn_device: Device = flag("auto", "Device of the FFN workers.")
+    stream_experts: bool = flag(True, "Take large batches for the CPU's experts through a GPU that has the room.")
     no_mps: bool = flag(False, "Do not start an MPS daemon for workers that share a GPU.")
 
 

@@ -8,7 +8,7 @@ from afmesh.spec.mixers import Latent
 from afmesh.spec.model import DTYPE_BYTES, LayerFormats, ModelSpec, value_bytes
 from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Shard
-from afmesh.spec.sizes import EXPANDED_BYTES, INDEX_BYTES, MAX_ROWS
+from afmesh.spec.sizes import EXPANDED_BYTES, INDEX_BYTES, MAX_ROWS, STREAMED_BYTES, STREAMED_ROWS
 
 PROCESS_BYTES = 900 << 20  # a process's CUDA context, libraries and graphs
 LOGIT_ROWS = 64  # the most rows of logits that are held in float32 at once
@@ -45,6 +45,16 @@ def ffn_footprint(
     """The shard's replicas divide the links of `attention` workers, whose budget of `tokens` only a plan knows."""
     links = attention * _link_bytes(row, tokens) // replicas
     return Footprint(shard_bytes(spec, shard, row.dtype), 2 * MAX_ROWS * row.top_k * row.reply_bytes + links)
+
+
+def streaming_footprint(spec: ModelSpec, row: RowFormat) -> Footprint:
+    """On the GPU that a CPU's FFN worker streams its experts through."""
+    width, size = max(spec.expert_width, spec.dense_width), DTYPE_BYTES[row.dtype]
+    inner = max(row.top_k * spec.expert_width, spec.dense_width)
+    working = STREAMED_ROWS * size * (row.top_k * spec.hidden_size + inner) + MAX_ROWS * spec.hidden_size * (
+        2 * size + 4
+    )
+    return Footprint(max(STREAMED_BYTES, 3 * spec.hidden_size * width * size), working)
 
 
 def _link_bytes(row: RowFormat, tokens: int) -> int:

@@ -1,9 +1,10 @@
 """How many of a model's experts fit on a GPU. `afmesh serve` chooses by this, and the planner predicts with it."""
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 from afmesh.runtime.config import EngineConfig
-from afmesh.spec.footprint import attention_footprint, ffn_footprint, moving_bytes
+from afmesh.spec.footprint import attention_footprint, ffn_footprint, moving_bytes, streaming_footprint
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.pools import CacheBytes
 from afmesh.spec.rows import RowFormat
@@ -12,14 +13,32 @@ from afmesh.spec.shards import Shard
 USEFUL_TOKENS = 32768  # of KV cache that experts must leave, unless the pool or the context is given
 
 
-def experts_that_fit(spec: ModelSpec, row: RowFormat, size: int, attention: int, moving: bool) -> int:
-    """Of each layer, for one FFN worker in `size` bytes. With `moving`, it has room to exchange them."""
+class Room(NamedTuple):
+    """The bytes that attention workers leave on a GPU, for an FFN worker that so many of them feed."""
 
-    def needed(count: int) -> int:
-        shard = Shard.at(spec, 1, 1, 0, range(count))
-        return ffn_footprint(spec, row, shard, attention, 1).total + moving * moving_bytes(spec, shard, row.dtype)
+    spec: ModelSpec
+    row: RowFormat
+    size: int
+    attention: int = 1
+    moving: bool = False  # whether experts change places
 
-    return bisect_right(range(1, spec.experts + 1), size, key=needed)
+    def _needed(self, experts: int) -> int:
+        spec, row, shard = self.spec, self.row, Shard.at(self.spec, 1, 1, 0, range(experts))
+        own = ffn_footprint(spec, row, shard, self.attention, 1).total + self.moving * moving_bytes(
+            spec, shard, row.dtype
+        )
+        return own if experts else 0
+
+    def streams_beside(self, experts: int, workers: int = 1) -> bool:
+        """Whether so many CPU workers can stream through it, while it holds these of each layer's experts."""
+        return self._needed(experts) + workers * streaming_footprint(self.spec, self.row).total <= self.size
+
+    def experts(self, streams: bool) -> int:
+        """Of each layer. Unless all fit, the room to stream the others comes first."""
+        if self._replace(moving=False)._needed(count := self.spec.experts) <= self.size:
+            return count
+        kept = streams and self.streams_beside(0) and streaming_footprint(self.spec, self.row).total
+        return bisect_right(range(1, count), self.size - kept, key=self._needed)
 
 
 def attention_bytes(spec: ModelSpec, row: RowFormat, engine: EngineConfig, max_model_len: int | None) -> int:

@@ -13,6 +13,8 @@ MAX_GRAPH_SEQUENCES = 512  # in the largest microbatch that an attention worker 
 MAX_GRAPH_TOKENS = 2048  # likewise. More take a GPU longer than launching them takes
 MAX_CAPACITY = 65536  # rows in a frame
 INDEX_BYTES = 256 << 20  # the most that an indexer's scores take at once
+STREAMED_BYTES = 256 << 20  # of a CPU's experts that a GPU has at a time, unless one is larger
+STREAMED_ROWS = 2048  # that go through those at a time
 EXPANDED_BYTES = 512 << 20  # about the most that latent attention's expanded keys and values take at once
 LEAST_CHUNK = 64  # tokens that a prompt gets beside streams, however long its context
 

@@ -18,6 +18,8 @@ from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
 
 log = logging.getLogger(__name__)
 
+_LINGER_SECONDS = 0.002
+
 
 class Graphs(NamedTuple):
     """What the loop needs of a GPU. It copies each batch's table to `table`, and then launches on `stream`."""
@@ -34,6 +36,7 @@ class Inbound(Sidecar):
         self._memory = HostMemory(ctypes.sizeof(native.Batch), on_gpu)
         self.batch = native.Batch.from_buffer(self._memory.bytes)
         self.done_address = self._memory.device_address  # of the word that a batch's last kernel raises
+        self._spins = False
 
     def start(self, layers: range, graphs: Graphs) -> None:
         """Call it again for another shard, once every link is given up and no batch runs."""
@@ -80,6 +83,16 @@ class Inbound(Sidecar):
         if taken := bool(self.batch.to_host):
             self.batch.to_host = 0
         return taken
+
+    def spin(self, spins: bool) -> None:
+        """Whether a CPU worker's threads stay awake between batches. It saves their waking, and takes their cores."""
+        self._spins = spins
+        library.afm_spin(self._loop, spins)
+
+    def linger(self) -> None:
+        """If they do, waits a little for the next batch."""
+        if self._spins:
+            native.await_batch(self._memory.address, _LINGER_SECONDS)
 
     def finish(self) -> None:
         """For a CPU, once it has written the batch's replies."""

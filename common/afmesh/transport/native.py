@@ -63,6 +63,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments af
     "end": (c_double, c_int, c_uint32),
     "reload": (c_bool, c_void_p),
     "replace_graphs": (None, c_void_p),
+    "spin": (None, c_bool),
     "totals": (None, c_void_p),
     "history": (c_int, c_void_p),
     "visits": (c_int, c_void_p),
@@ -74,3 +75,5 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments af
 for _name, (_result, *_arguments) in _SIGNATURES.items():
     _call = getattr(library, f"afm_{_name}")
     _call.restype, _call.argtypes = _result, [c_void_p, *_arguments]
+# This one waits, so it lets the GIL go.
+await_batch = ctypes.CFUNCTYPE(c_bool, c_void_p, c_double)(("afm_await", library))

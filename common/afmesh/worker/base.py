@@ -11,7 +11,7 @@ import grpc
 import torch
 
 from afmesh.kernels.choice import choose_kernels, require_fp8
-from afmesh.membership.client import REGISTRY_WAIT_SECONDS, Membership, gpus_of
+from afmesh.membership.client import REGISTRY_WAIT_SECONDS, Membership, gpus_of, uses_gpu
 from afmesh.membership.holders import kept_shards
 from afmesh.models.weights import open_weights
 from afmesh.runtime import hardware, network, notices, rpc
@@ -38,6 +38,18 @@ _LACKING = {
 }
 
 
+def take_gpu(uuid: str) -> torch.device:
+    """Makes it this thread's."""
+    if not torch.cuda.is_available():
+        raise StartupError(f"torch {torch.__version__} cannot use {uuid}; is the NVIDIA driver too old for it?")
+    try:
+        device = torch.device("cuda", cuda.gpu_index(uuid))
+    except cuda.CudaError as error:
+        raise StartupError(str(error)) from None
+    torch.cuda.set_device(device)
+    return device
+
+
 class Worker:
     server: grpc.aio.Server
     dtype: str
@@ -57,17 +69,19 @@ class Worker:
     @classmethod
     async def join(
         cls, role: str, registry: str, device: Device, config: WorkerConfig, access: AccessConfig,
-        engine: str = "", ranks: int = 1, shard: int | None = None,
+        engine: str = "", ranks: int = 1, shard: int | None = None, streams: bool = False,
     ) -> "Worker":  # fmt: skip
         """Binds its port and joins as a loading member. Add services to `server`, then start it.
 
         With vLLM it opens no device: each of the `ranks` is a process that does so for itself.
+        With `streams`, a worker on the CPU also gets a GPU to stream its experts through.
         """
         gpus = {gpu.uuid: gpu for gpu in hardware.usable_gpus(device)}
         if gpus and len(gpus) < ranks:
             raise StartupError(f"this worker's {ranks} ranks need a GPU each, and it sees {len(gpus)}")
         if ranks > 1 and any(map(hardware.is_mig, gpus)):
             raise StartupError(f"this worker's {ranks} ranks need whole GPUs: NCCL does not work on MIG instances")
+        helpers = [gpu.uuid for gpu in hardware.usable_gpus("cuda")] if streams and not gpus else []
         if config.net_device:
             devices.choose_devices(config.net_device, "", "", devices.interfaces())  # a typo should not have to wait
         self = cls(await Membership.find(registry, access), config)
@@ -79,7 +93,7 @@ class Worker:
         mesh, address = self.mesh, network.join_address(host, port)
         mesh.announce(engine=engine, shard=shard, pinned=shard is not None)
         await self.sample_weights()  # so that a stranger is refused before it loads
-        await mesh.join(role, address, list(gpus), self.spec.dtype_on(bool(gpus)), ranks - 1)
+        await mesh.join(role, address, [*gpus, *helpers], self.spec.dtype_on(bool(gpus)), ranks - 1, bool(helpers))
         self.dtype = mesh.config.dtype
         place = ", ".join(f"{gpus[uuid].name} {uuid}" for uuid in gpus_of(mesh.me)) or "the CPU"
         log.info("joined as %s, in %s on %s", mesh.me.id, self.dtype, place)
@@ -117,13 +131,7 @@ class Worker:
         torch.set_grad_enabled(False)
         self.device = torch.device("cpu")
         if uuid := self.mesh.me.gpu:
-            if not torch.cuda.is_available():
-                raise StartupError(f"torch {torch.__version__} cannot use {uuid}; is the NVIDIA driver too old for it?")
-            try:
-                self.device = torch.device("cuda", cuda.gpu_index(uuid))
-            except cuda.CudaError as error:
-                raise StartupError(str(error)) from None
-            torch.cuda.set_device(self.device)
+            self.device = take_gpu(uuid)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream stays free for the event loop's thread
         config = self.mesh.config
         spec = converted(self.mesh.spec, config.quantization)
@@ -159,7 +167,7 @@ class Worker:
 
     def sharers(self, gpu: str) -> list[Member]:
         me = self.mesh.me
-        return [me, *(member for member in self.mesh.view.members if gpu in gpus_of(member) and member.id != me.id)]
+        return [me, *(member for member in self.mesh.view.members if uses_gpu(member, gpu) and member.id != me.id)]
 
     async def wait_for_sharers(self) -> None:
         """Returns once it is known what the other workers on this one's GPUs need."""

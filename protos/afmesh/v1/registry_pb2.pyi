@@ -261,6 +261,7 @@ class Member(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
     GPU_BYTES_TO_COME_FIELD_NUMBER: _builtins.int
+    STREAM_GPU_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """registry, router, attention or ffn."""
@@ -294,6 +295,8 @@ class Member(_message.Message):
     """Why an FFN worker cannot take the experts that it should."""
     gpu_bytes_to_come: _builtins.int
     """What an FFN worker may yet take of its GPU's free memory as experts move, less what it will give back."""
+    stream_gpu: _builtins.str
+    """The GPU that a CPU's FFN worker streams its experts through. It holds `gpu_bytes` there."""
     @_builtins.property
     def more_gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of a vLLM worker's further ranks. It holds `gpu_bytes` on each."""
@@ -320,10 +323,11 @@ class Member(_message.Message):
         placement: _builtins.int = ...,
         trouble: _builtins.str = ...,
         gpu_bytes_to_come: _builtins.int = ...,
+        stream_gpu: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "moving_to", b"moving_to", "shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_bytes_to_come", b"gpu_bytes_to_come", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "placement", b"placement", "role", b"role", "shard", b"shard", "state", b"state", "trouble", b"trouble"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to", "_shard", b"_shard", "address", b"address", "engine", b"engine", "gpu", b"gpu", "gpu_bytes", b"gpu_bytes", "gpu_bytes_to_come", b"gpu_bytes_to_come", "gpu_direct", b"gpu_direct", "host", b"host", "id", b"id", "joined", b"joined", "microbatches", b"microbatches", "more_gpus", b"more_gpus", "moving_to", b"moving_to", "pid", b"pid", "pinned", b"pinned", "placement", b"placement", "role", b"role", "shard", b"shard", "state", b"state", "stream_gpu", b"stream_gpu", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__moving_to: _TypeAlias = _typing.Literal["moving_to"]  # noqa: Y015
     _WhichOneofArgType__moving_to: _TypeAlias = _typing.Literal["_moving_to", b"_moving_to"]  # noqa: Y015
@@ -432,11 +436,14 @@ class JoinRequest(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     PREFERRED_DTYPE_FIELD_NUMBER: _builtins.int
     MORE_GPUS_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
     ARRANGEMENT_FIELD_NUMBER: _builtins.int
     preferred_dtype: _builtins.str
     """The dtype that suits its device, which a mesh still on "auto" adopts."""
     more_gpus: _builtins.int
     """How many GPUs it needs besides the first."""
+    streams: _builtins.bool
+    """Whether it computes on the CPU, and wants one of `gpus` only as its `stream_gpu`."""
     @_builtins.property
     def member(self) -> Global___Member:
         """With an id when the member comes back after losing the registry: it keeps its shard and GPU."""
@@ -466,11 +473,12 @@ class JoinRequest(_message.Message):
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         preferred_dtype: _builtins.str = ...,
         more_gpus: _builtins.int = ...,
+        streams: _builtins.bool = ...,
         arrangement: Global___Arrangement | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "identity", b"identity", "member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "fingerprint", b"fingerprint", "gpus", b"gpus", "identity", b"identity", "member", b"member", "more_gpus", b"more_gpus", "preferred_dtype", b"preferred_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrangement", b"arrangement", "fingerprint", b"fingerprint", "gpus", b"gpus", "identity", b"identity", "member", b"member", "more_gpus", b"more_gpus", "preferred_dtype", b"preferred_dtype", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

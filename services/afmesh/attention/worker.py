@@ -18,6 +18,7 @@ from afmesh.attention.runner.runner import AnyRoute, Runner
 from afmesh.attention.sampling.grammars import Grammars
 from afmesh.attention.scheduler.scheduler import Scheduler
 from afmesh.attention.service import AttentionService
+from afmesh.membership.client import uses_gpu
 from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
 from afmesh.models.kv_cache import KvCache
@@ -128,7 +129,8 @@ class AttentionWorker:
             return self._config.microbatches
         me = self._mesh.me
         shared = self._colocated or any(
-            member.gpu == me.gpu and (me.gpu or member.host == me.host) for member in self._mesh.members("ffn")
+            uses_gpu(member, me.gpu) if me.gpu else not member.gpu and member.host == me.host
+            for member in self._mesh.members("ffn")
         )
         # On one device nothing overlaps, and each microbatch would read the experts again.
         log.info(

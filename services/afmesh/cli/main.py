@@ -200,13 +200,18 @@ def ffn(
     device: OwnDevice = "auto",
     health_address: HealthAddress = None,
     shard: Annotated[int | None, option("shard", "Hold this shard, and never move. Default: as needed.", min=0)] = None,
+    stream_experts: Annotated[
+        bool, option("stream_experts", "On the CPU: take large batches through a GPU of this host.")
+    ] = False,
 ) -> None:
     """Run an FFN worker."""
     prepare_for_torch()
     with gc_frozen():
         from afmesh.ffn import worker as own
 
-    run_service("ffn", lambda stop: own.run(stop, registry, device, shard, worker, access), logs, health_address)
+    run_service(
+        "ffn", lambda stop: own.run(stop, registry, device, shard, worker, access, stream_experts), logs, health_address
+    )
 
 
 @app.command(cls=Command)

@@ -5,6 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,16 +21,29 @@ from afmesh.transport.inbound import Graphs, Inbound
 from afmesh.transport.slots import HostMemory
 from afmesh.worker.graphs import GraphPool
 
+if TYPE_CHECKING:  # which needs Triton
+    from afmesh.ffn.streaming import Streamer
+
 log = logging.getLogger(__name__)
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, MAX_ROWS)
 
 
+def _copy(target: int, source: int, size: int) -> None:
+    """A prompt's megabytes are copied by all threads."""
+    if size < 1 << 20:
+        ctypes.memmove(target, source, size)
+    else:
+        into, out_of = ((ctypes.c_char * size).from_address(address) for address in (target, source))
+        torch.frombuffer(into, dtype=torch.uint8).copy_(torch.frombuffer(out_of, dtype=torch.uint8))
+
+
 class HostExecutor:
     """Starts the loop. Calls few torch operators: each starts cold, as the weights have swept the caches."""
 
-    def __init__(self, shard: FfnShard, sidecar: Inbound) -> None:
+    def __init__(self, shard: FfnShard, sidecar: Inbound, streamer: "Streamer | None" = None) -> None:
         self._shard = shard
+        self.streamer = streamer
         self._sidecar = sidecar
         self._row = row = sidecar.row
         self._sizes = row.bytes, row.reply_bytes
@@ -42,6 +56,8 @@ class HostExecutor:
 
     def prepare(self, index: int, layer: FfnLayer) -> Callable[[], None]:
         """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
+        if self.streamer:
+            self.streamer.prepare(layer)
 
         def use() -> None:
             self._shard.replace(index, layer)
@@ -50,6 +66,8 @@ class HostExecutor:
         return use
 
     def free_replaced(self) -> None:
+        if self.streamer:
+            self.streamer.close(but=self._shard.layers.values())
         self._shard.free_replaced()
 
     def _first(self, rows: int) -> tuple[Routed, NDArray[np.uint32], NDArray[np.int32]]:
@@ -61,17 +79,20 @@ class HostExecutor:
         batch, (row_bytes, reply_bytes) = self._sidecar.batch, self._sizes
         frames, target = self._table[: batch.frames].tolist(), self._memory.address
         for rows, frame, _ in frames:
-            ctypes.memmove(target, frame, rows * row_bytes)
+            _copy(target, frame, rows * row_bytes)
             target += rows * row_bytes
         routed, named, local = self._cut(batch.rows)
         self._places[batch.layer].take(named, out=local, mode="clip")
         if self._row.fp8:
             routed = routed._replace(hidden=decode_fp8(self._row, routed.hidden))
-        out = self._shard.forward(batch.layer, routed).contiguous()
+        if self.streamer:
+            out = self.streamer.forward(batch.layer, routed, int(np.count_nonzero(local >= 0))).contiguous()
+        else:
+            out = self._shard.forward(batch.layer, routed).contiguous()
         source = out.data_ptr()
         assert out.nbytes == batch.rows * reply_bytes
         for rows, _, reply in frames:
-            ctypes.memmove(reply, source, rows * reply_bytes)
+            _copy(reply, source, rows * reply_bytes)
             source += rows * reply_bytes
         self._sidecar.finish()
 

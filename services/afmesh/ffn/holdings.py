@@ -8,23 +8,39 @@ import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from afmesh.ffn.executor import DeviceExecutor, HostExecutor
+from afmesh.kernels.choice import choose_kernels
+from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.membership.settling import behind, layers_left
 from afmesh.models.ffn import FfnShard
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import sample_checkpoint
-from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes, shard_bytes
+from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes, shard_bytes, streaming_footprint
 from afmesh.spec.placement import Held, Placement
+from afmesh.transport import cuda
 from afmesh.transport.inbound import Inbound
-from afmesh.worker.base import Worker
+from afmesh.worker.base import Worker, take_gpu
+
+if TYPE_CHECKING:  # which needs Triton
+    from afmesh.ffn.streaming import Streamer
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10.0
+
+
+def _streamer(gpu: str, weights: FfnShard) -> "Streamer":
+    if not isinstance(weights.kernels, PanelKernels):
+        raise StartupError("that needs the CPU's own kernels, which take a C compiler and no --dtype float16")
+    choose_kernels(device := take_gpu(gpu), weights.dtype)  # refuses a GPU that is too old
+    from afmesh.ffn.streaming import Streamer
+
+    return Streamer(weights, device)
 
 
 class Holdings:
@@ -73,6 +89,8 @@ class Holdings:
         if self.weights is not None:
             await worker.load(self._unload)
         worker.declare_memory(self._footprint())
+        if mesh.me.stream_gpu:
+            mesh.announce(gpu_bytes=streaming_footprint(worker.spec, worker.row).total)
         await worker.wait_for_download()
         shard, held = mesh.placement.shard(mesh.me.shard), mesh.placement.holding(mesh.me.shard)
         log.info("loading %s", shard)
@@ -81,11 +99,22 @@ class Holdings:
         )
         await worker.prove_weights(f"shard {shard.index}")
         self.executor = await worker.load(
-            lambda: DeviceExecutor(weights, sidecar, worker.graphs) if worker.on_gpu else HostExecutor(weights, sidecar)
+            lambda: DeviceExecutor(weights, sidecar, worker.graphs) if worker.on_gpu else self._host_executor(weights)
         )
         self.weights, self._held, self._assured = weights, held, held.copy()
 
+    def _host_executor(self, weights: FfnShard) -> HostExecutor:
+        """It can do without streaming, which needs much pinned memory."""
+        streamer = None
+        try:
+            streamer = _streamer(gpu, weights) if (gpu := self._mesh.me.stream_gpu) else None
+        except (StartupError, cuda.CudaError, torch.OutOfMemoryError) as error:
+            log.warning("experts do not stream through the GPU, so long prompts are slow: %s", error)
+        return HostExecutor(weights, self._sidecar, streamer)
+
     def _unload(self) -> None:
+        if isinstance(self.executor, HostExecutor) and self.executor.streamer:
+            self.executor.streamer.close()
         self.weights = self.executor = None
         gc.collect()
         if self._worker.on_gpu:

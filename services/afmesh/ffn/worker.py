@@ -5,10 +5,12 @@ import logging
 import time
 from collections.abc import Iterator
 
+import torch
+
 from afmesh.ffn.holdings import Holdings
 from afmesh.ffn.service import FfnService
 from afmesh.membership.holders import has_stand_in, has_successor, kept_shards, planned_moves
-from afmesh.runtime import telemetry
+from afmesh.runtime import hardware, telemetry
 from afmesh.runtime.config import AccessConfig, Device, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, HANDOVER_SECONDS, first_of, unless_stopped
 from afmesh.spec.shards import Shard
@@ -51,6 +53,7 @@ class FfnWorker:
     def _turn(self) -> None:
         if (executor := self._holdings.executor) is not None and self._sidecar.take():
             executor.run()
+            self._sidecar.linger()
         else:
             self._worker.thread.sleep(None)
 
@@ -61,6 +64,21 @@ class FfnWorker:
             yield Activity("a batch", totals.batches, seconds)
         if not worker.thread.asleep and self._mesh.me.state != "loading":
             yield Activity("the engine thread", worker.thread.turns, seconds)
+
+    async def spin_while_alone(self) -> None:
+        """A CPU worker does so if no other computes on its host's cores, and its threads leave one for the loop."""
+        mesh, spins = self._mesh, False
+        has_core = not self._worker.on_gpu and torch.get_num_threads() < hardware.usable_cores()
+        while True:
+            workers = (*mesh.members("attention"), *mesh.members("ffn"))
+            alone = all(own.gpu or own.host != mesh.me.host or own.id == mesh.me.id for own in workers)
+            if spins != (spins := has_core and alone):
+                log.info(
+                    "its threads %s between batches", "spin, as they have cores of their own," if spins else "sleep"
+                )
+                self._sidecar.spin(spins)
+                self._worker.kernels.keep_cores(spins)
+            await mesh.changes.wait()
 
     @property
     def _shard(self) -> Shard:
@@ -125,9 +143,11 @@ class FfnWorker:
 
 
 async def run(
-    stop: asyncio.Event, registry: str, device: Device, shard: int | None, config: WorkerConfig, access: AccessConfig
-) -> None:
-    own = FfnWorker(await unless_stopped(stop, Worker.join("ffn", registry, device, config, access, shard=shard)))
+    stop: asyncio.Event, registry: str, device: Device, shard: int | None, config: WorkerConfig, access: AccessConfig,
+    streams: bool = False,
+) -> None:  # fmt: skip
+    joining = Worker.join("ffn", registry, device, config, access, shard=shard, streams=streams)
+    own = FfnWorker(await unless_stopped(stop, joining))
     await unless_stopped(stop, own.start())
-    await first_of(stop.wait(), own.move_when_needed(), own.failure())
+    await first_of(stop.wait(), own.move_when_needed(), own.spin_while_alone(), own.failure())
     await first_of(own.drain(), own.failure())

@@ -21,10 +21,12 @@ class Hand(NamedTuple):
     on_gpu: bool
     shard: int | None = None  # if it has to be told
     threads: int = 0  # on a CPU
+    streams: bool = False  # from there through a GPU
 
     @property
     def flags(self) -> list[str]:
-        return ["--device", "cuda" if self.on_gpu else "cpu", *["--shard", str(self.shard)] * (self.shard is not None)]
+        shard = ["--shard", str(self.shard)] * (self.shard is not None)
+        return ["--device", "cuda" if self.on_gpu else "cpu", *shard, *["--stream-experts"] * self.streams]
 
 
 def layout_of(config: MeshConfig, before: LayoutConfig) -> LayoutConfig:
@@ -37,6 +39,7 @@ class Crew:
     config: ServeConfig
     attention_gpus: Sequence[Gpu]
     ffn_gpus: Sequence[Gpu]
+    streams: bool = False
 
     def _placed(self, role: str) -> list[Hand]:
         layout = self.config.layout
@@ -67,7 +70,8 @@ class Crew:
         cores -= self.config.layout.attention if engine.engine == "vllm" else 0  # its scheduler spins too
         microbatches = max(engine.microbatches or 1, engine.pipeline_parallel_size)
         threads = hardware.cpu_threads(cores, *self._processes(on_gpu=False), microbatches)[role == "ffn"]
-        return [hand._replace(threads=threads) for hand in self._placed(role)]
+        streams = self.streams and role == "ffn"
+        return [hand._replace(threads=threads, streams=streams and not hand.on_gpu) for hand in self._placed(role)]
 
     def to_stop(self, role: str, pids: Sequence[int], view: MeshView, placement: Placement) -> list[int]:
         """Of a role's processes, oldest first: those that the layout has no place for and the mesh can do without."""

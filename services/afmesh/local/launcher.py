@@ -17,7 +17,7 @@ from afmesh.local.children import Child
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew, layout_of
 from afmesh.local.mps import LATE_QUEUES, Mps, mps_queues
-from afmesh.local.sharing import with_gpu_share
+from afmesh.local.sharing import streams, with_gpu_share
 from afmesh.membership.client import watch
 from afmesh.runtime import config as settings
 from afmesh.runtime import hardware, logs, network, notices
@@ -86,12 +86,14 @@ class Launcher:
         model = replace(config.model, revision=source.revision or None)  # for a restarted registry too
         if model.dtype == "auto":
             model = replace(model, dtype=cast(DType, spec.dtype_on(bool(attention_gpus or ffn_gpus))))
-        memory = [hardware.gpu_memory(gpu.uuid) for gpu in ffn_gpus]
-        fp8 = all(hardware.gpu_has_fp8(gpu.uuid) for gpu in ffn_gpus)
-        config = replace(config, model=model)
-        layout = with_gpu_share(config, spec, memory, config.layout.attention * bool(attention_gpus), fp8)
+        gpus, config = attention_gpus or ffn_gpus, replace(config, model=model)
+        memory = [hardware.gpu_memory(gpu.uuid) for gpu in gpus]
+        beside = config.layout.attention * bool(attention_gpus), all(hardware.gpu_has_fp8(gpu.uuid) for gpu in gpus)
+        layout = with_gpu_share(config, spec, memory if ffn_gpus else [], *beside)
         self._config = replace(config, layout=layout)
-        self._crew = Crew(self._config, attention_gpus, [] if layout.ffn_gpu_share == 0 else ffn_gpus)
+        ffn_gpus = [] if layout.ffn_gpu_share == 0 else ffn_gpus
+        streaming = streams(self._config, spec, memory if attention_gpus or ffn_gpus else [], *beside)
+        self._crew = Crew(self._config, attention_gpus, ffn_gpus, streaming)
 
         front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))
         self._start(
@@ -103,7 +105,7 @@ class Launcher:
             settings.to_environment(front, config.pictures),
             self._http.fileno(),
         )
-        self._on_gpu = await self._gpu_variables(attention_gpus or ffn_gpus, self._crew.gpu_processes)
+        self._on_gpu = await self._gpu_variables(gpus, self._crew.gpu_processes)
         self._start_workers(vital=True)
         if _QUEUES_VARIABLE in self._on_gpu.keys() - self._environment.keys():
             self._on_gpu[_QUEUES_VARIABLE] = str(min(int(self._on_gpu[_QUEUES_VARIABLE]), LATE_QUEUES))
@@ -127,6 +129,8 @@ class Launcher:
                     variables |= self._on_gpu
                 elif "OMP_NUM_THREADS" not in self._environment:
                     variables["OMP_NUM_THREADS"] = str(hand.threads)
+                if hand.streams:
+                    variables |= self._on_gpu | {_QUEUES_VARIABLE: "1"}
                 self._start([role, *self._join, *hand.flags], variables, vital=vital)
 
     async def _follow(self, spec: ModelSpec) -> None:

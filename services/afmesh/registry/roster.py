@@ -58,7 +58,9 @@ class Roster:
             member.id, member.joined = new_id(member.role), now
             if member.role == "ffn" and not member.pinned:
                 member.shard = shard_for_newcomer(self._workers("ffn"), self.config)
-            if request.gpus:
+            if request.gpus and request.streams:
+                member.stream_gpu = min(request.gpus, key=[own.stream_gpu for own in self.members].count)
+            elif request.gpus:
                 member.gpu, *others = least_used_first(request.gpus, member.role, self.members)
                 member.more_gpus.extend(others[: request.more_gpus])
         self.prove(member.id, request.fingerprint)

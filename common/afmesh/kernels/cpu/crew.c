@@ -16,7 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LINGER_NS = 50000 }; /* before a helper sleeps. Even one that yields slows the other side's turn */
+/* Before a helper sleeps. Even one that yields slows the other side's turn, if that has the same cores. */
+enum { LINGER_NS = 50000, LINGER_ALONE_NS = 2000000 };
 
 static struct {
     pthread_mutex_t lock;
@@ -26,7 +27,7 @@ static struct {
     int64_t units, ahead;
     _Alignas(64) _Atomic int64_t taken;
     _Alignas(64) _Atomic uint32_t turn; /* odd while a job is open */
-    _Atomic int64_t wanted, inside, asleep;
+    _Atomic int64_t wanted, inside, asleep, alone;
 } crew = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static int64_t now_ns(void) {
@@ -52,7 +53,7 @@ static void *help(void *index) {
             if (crew.turn == turn) take_units(); /* or else it has closed, and the next job may be half written */
             crew.inside--;
             seen = turn, worked = now_ns();
-        } else if (now_ns() - worked < LINGER_NS) {
+        } else if (now_ns() - worked < (crew.alone ? LINGER_ALONE_NS : LINGER_NS)) {
             sched_yield();
         } else {
             crew.asleep++;
@@ -63,6 +64,8 @@ static void *help(void *index) {
     }
     return NULL;
 }
+
+void linger(int64_t alone) { crew.alone = alone; }
 
 void share_out(int64_t threads, Work *work, const void *job, int64_t units, int ahead) {
     if (threads == 1 || units == 1) {

@@ -20,7 +20,7 @@ from afmesh.kernels.cpu.slabs import LINE, Slabs
 from afmesh.kernels.packed import Packed
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
 
-_SCALES = torch.uint8, torch.bfloat16, torch.float16, torch.float32  # as packed.c numbers them
+SCALES = torch.uint8, torch.bfloat16, torch.float16, torch.float32  # as packed.c numbers them
 _PACKED_FIELDS = 7
 
 
@@ -37,10 +37,14 @@ class PanelKernels(RowwiseKernels):
         super().__init__(library)
         self._pack, self._width = bind(library, "pack", 7), library.panel_width()
         self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 15, floats=4)
+        self._linger = bind(library, "linger", 1)
         self._slabs = Slabs()
         self._limbs = 3 if dtype == torch.float32 else 2
         self._attend = library.attend
         self._attend.argtypes = ctypes.c_int64, ctypes.POINTER(_Decodes)
+
+    def keep_cores(self, keep: bool) -> None:
+        self._linger(keep)
 
     def prepare(self, weight: Matrix) -> Panels:
         return self._prepare(weight, self._slabs)
@@ -56,7 +60,7 @@ class PanelKernels(RowwiseKernels):
             if self._pack(torch.get_num_threads(), *source, narrow, slabs.room(size)):
                 break
         panels = slabs.take(size)
-        return Panels([panels], torch.tensor([(panels.data_ptr(), narrow, *[0] * _PACKED_FIELDS)]), n, k)
+        return Panels([panels], torch.tensor([(panels.data_ptr(), narrow, *[0] * _PACKED_FIELDS)]), n, k, self._width)
 
     def _prepare_packed(self, weight: Packed, slabs: Slabs) -> Panels:
         (n, k), width = weight.shape, self._width
@@ -66,13 +70,11 @@ class PanelKernels(RowwiseKernels):
         across = (own.reshape(count, width, -1).mT.contiguous() for own in fields if own is not None)
         parts = torch.cat([own.view(count, -1).view(torch.uint8) for own in across], 1)
         parts = F.pad(parts, (0, -parts.shape[1] % LINE))
-        slabs.room(parts.numel())
-        held = [slabs.take(parts.numel()).copy_(parts.flatten())]
-        held += [] if whole.order is None else [whole.order.contiguous()]
-        kind = whole.group, whole.fp4, _SCALES.index(whole.scales.dtype), whole.zeros is not None
-        order = 0 if whole.order is None else dense(held[1], torch.int32)
+        held = [slabs.copy(own) for own in (parts, whole.order) if own is not None]
+        kind = whole.group, whole.fp4, SCALES.index(whole.scales.dtype), whole.zeros is not None
+        order = 0 if whole.order is None else held[1].data_ptr()
         entry = held[0].data_ptr(), 0, *kind, whole.factors is not None, self._limbs, order
-        return Panels(held, torch.tensor([entry]), n, k)
+        return Panels(held, torch.tensor([entry]), n, k, width)
 
     def stack(self, matrices: Iterable[Matrix]) -> Panels:
         with closing(Slabs()) as slabs:  # its own, so that they go when it does
@@ -86,9 +88,9 @@ class PanelKernels(RowwiseKernels):
         with closing(Slabs()) as slabs:
             for entry, (stack, index) in zip(table, stacks, strict=True):
                 tensors = len(stack.held) // len(stack.table)
-                panels, *order = stack.held[index * tensors :][:tensors]
-                entry[0] = slabs.room(len(panels))
-                held += [slabs.take(len(panels)).copy_(panels), *order]
+                own = [slabs.copy(part) for part in stack.held[index * tensors :][:tensors]]
+                entry[0], entry[-1] = own[0].data_ptr(), own[1].data_ptr() if tensors > 1 else 0
+                held += own
         return stacks[0][0]._replace(held=held, table=table)
 
     def linear(self, x: Tensor, weight: Prepared, bias: Tensor | None = None) -> Tensor:
@@ -127,6 +129,7 @@ class PanelKernels(RowwiseKernels):
     def experts(
         self, routed: Routed, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm = PLAIN
     ) -> Tensor:
+        """In float32, whatever the inputs are."""
         assert isinstance(gate_up, Panels)
         assert isinstance(down, Panels)
         tokens, top_k = routed.experts.shape
@@ -139,7 +142,7 @@ class PanelKernels(RowwiseKernels):
             top_k, x.data_ptr(), dense(chosen, torch.int32), dense(weights), dense(load, torch.int64), out.data_ptr(),
         ):  # fmt: skip
             raise MemoryError(f"no room to take {tokens} tokens through their experts")
-        return _like(out, routed.hidden)
+        return out
 
 
 def _address(vector: Tensor | None) -> int | None:

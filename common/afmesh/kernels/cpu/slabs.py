@@ -38,12 +38,17 @@ class Slabs:
 
     def take(self, size: int) -> Tensor:
         piece = self._slab[self._taken : self._taken + size]
-        self._taken += size + -size % LINE
+        self._taken += size + -size % mmap.PAGESIZE  # so that each piece can be pinned for a GPU alone
         return piece
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A piece with its bytes."""
+        self.room(tensor.nbytes)
+        return self.take(tensor.nbytes).copy_(tensor.contiguous().view(torch.uint8).flatten())
 
     def close(self) -> None:
         """Gives back the pages that were touched ahead."""
-        start = self._taken + -self._taken % mmap.PAGESIZE
+        start = self._taken
         if self._memory is not None and start < len(self._memory):
             with contextlib.suppress(OSError):
                 self._memory.madvise(mmap.MADV_NOHUGEPAGE, start)  # or the kernel would fill the last one up again

@@ -133,6 +133,9 @@ class Kernels:
             out[pairs] = result.mul_(routed.weights.flatten()[pairs, None])
         return out.view(tokens, top_k, -1)
 
+    def keep_cores(self, keep: bool) -> None:
+        """Says whether idle threads may spin between batches, as no other worker needs their cores."""
+
     def sum_choices(self, parts: Tensor, experts: Tensor) -> Tensor:
         """Adds up parts [tokens, choices, hidden] wherever experts [tokens, >= choices] is not -1."""
         return torch.where(experts[:, : parts.shape[1], None] >= 0, parts, 0).sum(1)

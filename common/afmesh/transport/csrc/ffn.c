@@ -1,5 +1,6 @@
 // An FFN worker's loop: collects frames, asks the policy, starts a batch, replies, and keeps account of the time.
 #include <math.h>
+#include <sched.h>
 #include <string.h>
 
 #include "loop.h"
@@ -145,8 +146,8 @@ static double turn(Loop *loop) {
     if (done) finish(loop, now);
     if (!ffn->decision.frames && (ffn->changed || now >= ffn->decision.until)) decide(loop, now);
     if (!ffn->decision.frames) return ffn->decision.until;
-    if (!setup->cuda.context) return INFINITY;
-    if (now - ffn->began > SLOW_BATCH_SECONDS) {
+    if (!loop->spins) return INFINITY;
+    if (setup->cuda.context && now - ffn->began > SLOW_BATCH_SECONDS) {
         int result = setup->cuda.query(setup->stream);
         cuda_ok(loop, result == CUDA_NOT_READY ? 0 : result, "running a batch");
     }
@@ -176,6 +177,17 @@ void afm_replace_graphs(Loop *loop, void *const *graphs) {
     lock(loop);
     loop->setup.graphs = graphs;
     unlock(loop);
+}
+
+void afm_spin(Loop *loop, bool spins) {
+    lock(loop);
+    loop->spins = spins, loop->unfinished = true;
+    unlock(loop);
+}
+
+bool afm_await(const Batch *batch, double seconds) {
+    for (double deadline = clock_now() + seconds; !batch->to_host && clock_now() < deadline;) sched_yield();
+    return batch->to_host;
 }
 
 void afm_totals(Loop *loop, Totals *totals) {

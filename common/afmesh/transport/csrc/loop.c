@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 // A GPU's layer is over sooner than a thread wakes, so a GPU worker spins for a while after any activity.
-// A CPU worker never does: it would take the core from the peer that it waits for.
+// A CPU worker must be told to: it might take the core from the peer that it waits for.
 #define SPIN_SECONDS 0.02
 #define YIELD_SECONDS 0.0005 // after which a spinning thread offers its core to others
 
@@ -77,12 +77,12 @@ static void *run(void *argument) {
         bool progressed = loop->ucp_worker_progress(loop->setup.worker);
         close_failed_endpoints(loop);
         double deadline = loop->role->turn(loop), now = clock_now(), quiet = now - loop->last_active;
-        bool busy = progressed || loop->unfinished || loop->closing || (cuda->context && quiet < SPIN_SECONDS);
+        bool busy = progressed || loop->unfinished || loop->closing || (loop->spins && quiet < SPIN_SECONDS);
         if (!busy && loop->ucp_worker_arm(loop->setup.worker) == UCS_OK) {
             sleep_until(loop, deadline, now);
-        } else if (loop->callers || quiet > (cuda->context ? YIELD_SECONDS : 0)) {
+        } else if (loop->callers || quiet > (loop->spins ? YIELD_SECONDS : 0)) {
             pthread_mutex_unlock(&loop->mutex);
-            if (!busy || cuda->context) sched_yield();
+            if (!busy || loop->spins) sched_yield();
             while (loop->callers) sched_yield(); // a mutex is not fair to them
             pthread_mutex_lock(&loop->mutex);
         }
@@ -116,6 +116,7 @@ Loop *afm_start(const Setup *setup, char error[TEXT]) {
         problem = "there are too many layers, lanes or shards";
     if (!problem) {
         loop->setup = *setup, loop->role = setup->batch ? &ffn_role : &attention_role;
+        loop->spins = setup->cuda.context;
         pthread_mutex_init(&loop->mutex, NULL);
         problem = find_ucx(loop);
     }
@@ -148,8 +149,9 @@ const char *afm_error(Loop *loop) {
 }
 
 void afm_signal(Loop *loop, _Atomic uint64_t *word, uint64_t value) {
-    lock(loop);
     *word = value;
+    if (loop->spins) return;
+    lock(loop);
     loop->unfinished |= loop->role->turn(loop) < loop->asleep_until;
     unlock(loop);
 }

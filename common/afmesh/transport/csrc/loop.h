@@ -128,6 +128,9 @@ EXPORT double afm_end(Loop *loop, int lane, uint32_t step); // the step's second
 // Takes the layers, stream, table and graphs of another shard. False, with nothing changed, while a link is in use.
 EXPORT bool afm_reload(Loop *loop, const Setup *setup);
 EXPORT void afm_replace_graphs(Loop *loop, void *const *graphs); // a batch that runs keeps its own
+// Whether a CPU worker's loop spins between frames, as a GPU worker's does.
+EXPORT void afm_spin(Loop *loop, bool spins);
+EXPORT bool afm_await(const Batch *batch, double seconds); // spins until `to_host`, and returns that
 EXPORT void afm_totals(Loop *loop, Totals *totals);
 EXPORT int afm_history(Loop *loop, PastFrame frames[FRAMES_KEPT]);
 EXPORT int afm_visits(Loop *loop, Visit visits[VISITS_KEPT]); // those that have ended since the last call
@@ -202,6 +205,7 @@ struct Loop {
     pthread_t thread;
     pthread_mutex_t mutex;
     atomic_int callers; // waiting for the lock
+    atomic_bool spins;  // and looks at the words that it waits for, which wake nobody
     int ucx_fd, wake_fd;
     bool stopping;
     bool unfinished;     // UCX has work that only the thread will drive on

@@ -13,10 +13,16 @@ from afmesh.planner.hardware.cluster import Cluster, Device
 from afmesh.planner.hardware.cpu import cpu_value_bytes
 from afmesh.planner.workload import Workload
 from afmesh.runtime.config import EngineConfig
-from afmesh.spec.footprint import attention_footprint, colocated_footprint, ffn_footprint, shard_bytes
+from afmesh.spec.footprint import (
+    attention_footprint,
+    colocated_footprint,
+    ffn_footprint,
+    shard_bytes,
+    streaming_footprint,
+)
 from afmesh.spec.model import ModelSpec, value_bytes
 from afmesh.spec.shards import Layout, Shard
-from afmesh.spec.sharing import attention_bytes, experts_that_fit
+from afmesh.spec.sharing import Room, attention_bytes
 
 _DEFAULTS = EngineConfig()
 
@@ -79,8 +85,8 @@ def _shard_with(spec: ModelSpec, experts: int) -> Shard:
     return Shard.at(spec, 1, 1, 0, range(experts))
 
 
-def gpu_experts_that_fit(work: Workload, device: Device, config: PlanConfig) -> int:
-    """As many as `afmesh serve` would choose, or fewer if the sequences that are asked for need a larger pool."""
+def gpu_room(work: Workload, device: Device, config: PlanConfig) -> Room:
+    """As much as `afmesh serve` would find, or less if the sequences that are asked for need a larger pool."""
     spec, sequences = work.as_held(device.has_fp8), config.max_num_seqs or 1
     engine = EngineConfig(
         max_num_seqs=config.max_num_seqs or _DEFAULTS.max_num_seqs,
@@ -89,13 +95,14 @@ def gpu_experts_that_fit(work: Workload, device: Device, config: PlanConfig) -> 
     )
     engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, BesideCpu(), sequences))
     attention = max(attention_bytes(spec, work.row, own, None) for own in engines)
-    return experts_that_fit(spec, work.row, int(device.memory_bytes * config.utilization) - attention, 1, moving=False)
+    return Room(spec, work.row, int(device.memory_bytes * config.utilization) - attention)
 
 
 def beside_cpu_memory(work: Workload, device: Device, shape: BesideCpu) -> list[DeviceMemory]:
     """Of the GPU. The host's memory is not known, so it is only reported."""
     spec, count = work.as_held(device.has_fp8), shape.gpu_experts
     ffn = count and ffn_footprint(spec, work.row, _shard_with(spec, count), 1, 1).total
+    ffn += shape.streams * streaming_footprint(spec, work.row).total
 
     def declared(sequences: int) -> int:
         tokens = step_tokens(work, device, shape, sequences)

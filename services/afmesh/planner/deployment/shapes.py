@@ -79,6 +79,7 @@ class BesideCpu(Split):
     gpus: int = 1
     attention: int = 1
     gpu_experts: int = 0  # with none, the CPU has the whole FFN
+    streams: bool = False  # whether the CPU's large batches go through the GPU
 
     def gpu_share(self, experts: int) -> float:
         """`--ffn-gpu-share`, with enough digits to name that count."""

@@ -8,7 +8,13 @@ from afmesh.planner.deployment.routing import Load
 from afmesh.planner.deployment.shapes import BesideCpu, FfnLimit, SteadyState
 from afmesh.planner.deployment.traffic import Mix
 from afmesh.planner.hardware.cluster import Cluster
-from afmesh.planner.hardware.cpu import BATCH_GAPS, PINNED_SECONDS_PER_BYTE, cpu_seconds, cpu_value_bytes
+from afmesh.planner.hardware.cpu import (
+    BATCH_GAPS,
+    PINNED_SECONDS_PER_BYTE,
+    cpu_seconds,
+    cpu_value_bytes,
+    streamed_seconds,
+)
 from afmesh.planner.hardware.timings import experts_touched
 from afmesh.planner.workload import Workload
 
@@ -34,7 +40,11 @@ def _step(
         # The chance that a token has no work for the CPU, and that any of them has some.
         stays = math.comb(on_gpu, spec.top_k) / math.comb(spec.experts, spec.top_k) if sparse else float(on_gpu > 0)
         asked = 1 - stays**tokens
-        reading, arithmetic = cpu_seconds(config, *_cpu_work(work, on_gpu, sparse, tokens))
+        size, products = _cpu_work(work, on_gpu, sparse, tokens)
+        reading, arithmetic = cpu_seconds(config, size, products)
+        streamed = streamed_seconds(config, size, tokens * work.row.reply_bytes)
+        if shape.streams and streamed < math.hypot(reading, arithmetic):
+            reading, arithmetic = streamed, 0.0
         batch = math.hypot(reading, arithmetic) + asked * (BATCH_GAPS + far.launch)  # they overlap, as on a GPU
         wire = asked * far.round_trip
         wire += tokens * (1 - stays) * (work.row.bytes + work.row.reply_bytes) * PINNED_SECONDS_PER_BYTE

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from afmesh.planner.config import MAX_GPUS, PlanConfig, PlanError
-from afmesh.planner.deployment.memory import gpu_experts_that_fit, layout_of, model_bytes, split_memory
+from afmesh.planner.deployment.memory import gpu_room, layout_of, model_bytes, split_memory
 from afmesh.planner.deployment.shapes import BesideCpu, Split, group_sizes
 from afmesh.planner.deployment.traffic import with_budgets
 from afmesh.planner.hardware.cluster import Cluster
@@ -73,11 +73,14 @@ def _beside_cpu(work: Workload, cluster: Cluster, config: PlanConfig) -> list[Sp
         if not one_gpu:
             raise PlanError("--ffn-gpu-share below 1 cannot be combined with --ffn-gpu or the calibration of a CPU")
         check_layout(spec, LayoutConfig(ffn_gpu_share=share))
-        return [BesideCpu(gpu_experts=gpu_experts(spec, share) if share else 0)]
-    if share or config.several or not one_gpu:
+    elif share or config.several or not one_gpu:
         return []
-    count = gpu_experts_that_fit(work, cluster.attention, config)
-    return [BesideCpu(gpu_experts=count)] * (count < spec.experts)
+    room = gpu_room(work, cluster.attention, config)
+    if config.cpu_is_asked_for:
+        count = gpu_experts(spec, share) if share else 0
+    elif (count := room.experts(streams=True)) == spec.experts:
+        return []
+    return [BesideCpu(gpu_experts=count, streams=room.streams_beside(count))]
 
 
 def _layouts(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int, meshes: int) -> Iterator[Split]:
