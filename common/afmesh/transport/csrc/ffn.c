@@ -181,7 +181,8 @@ void afm_replace_graphs(Loop *loop, void *const *graphs) {
 
 void afm_spin(Loop *loop, bool spins) {
     lock(loop);
-    loop->spins = spins, loop->unfinished = true;
+    loop->spins = spins;
+    loop->unfinished = true;
     unlock(loop);
 }
 
