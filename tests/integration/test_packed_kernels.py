@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from afmesh.kernels.triton import packed_tiles, strips
+from afmesh.kernels.triton import hopper, packed_tiles, strips
 from afmesh.kernels.triton.kernels import TritonKernels
 from afmesh.kernels.types import PLAIN, ExpertForm, Routed
 from afmesh.spec.model import Activation
@@ -40,9 +40,10 @@ def test_linear(kind, dtype, monkeypatch):
 @pytest.mark.parametrize(("kind", "dtype"), EXPERT_CASES, ids=str)
 def test_experts(kind, dtype, monkeypatch):
     kernels, form = TritonKernels(dtype=dtype), PLAIN
-    if kind == "nvfp4" and dtype != torch.float32:
+    if kind == "nvfp4" and dtype == torch.float16:  # the kernel of other GPUs, with its least tile
         fewest = packed_tiles.tile_for(0, torch.empty(0, dtype=dtype))
         monkeypatch.setattr(packed_tiles, "tile_for", lambda *_: fewest)
+        monkeypatch.setattr(hopper, "for_packed", lambda *_: None)
     if kind == "mxfp4":
         form = ExpertForm(Activation(1.7, limit=1.0, shift=1.0), randn(3, 160), randn(3, 256))
     gate_up = [random_packed(kind, 160, 256, DEVICE) for _ in range(3)]

@@ -157,7 +157,7 @@ def test_the_slower_shard_sets_the_pace(row, model):
     assert row(0.5, 1, "--cpu-tflops 2.3")["step_ms"] > 0.98 * few["step_ms"]
 
 
-def test_a_large_batch_streams_at_the_speed_of_the_bus(row):
+def test_a_large_batch_streams_at_the_speed_of_the_bus(row, model):
     many, weights = row(0.5, 512), SPEC.layers * 64 * 3 * SPEC.hidden_size * SPEC.expert_width * 2
     assert weights / 55e6 < many["step_ms"] < 1.6 * weights / 55e6
     assert row(0.5, 512, "--cpu-tflops 0.1")["step_ms"] == many["step_ms"]

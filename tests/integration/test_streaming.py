@@ -11,6 +11,7 @@ from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.kernels.types import widened
 from afmesh.models.ffn import FfnShard
 from afmesh.models.weights import open_weights
+from afmesh.runtime.errors import StartupError
 from afmesh.runtime.hardware import usable_cores
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
@@ -69,24 +70,35 @@ def test_a_streamed_layer_computes_and_counts_as_its_own(checkpoint, tmp_path_fa
     streamed.close()
 
 
-@pytest.mark.parametrize(("seconds", "quicker_from"), [(0.012, 12), (math.inf, math.inf)])
-def test_batches_take_the_way_that_was_quicker(checkpoint, monkeypatch, seconds, quicker_from):
+def test_batches_take_the_way_that_was_quicker(checkpoint, monkeypatch, caplog):
     """On a made-up clock, by which the CPU takes a millisecond for each token."""
-    shard, streamed = shard_of(checkpoint("granite")), []
-    monkeypatch.setattr(streaming.StreamedLayer, "forward", lambda _, routed: streamed.append(len(routed.hidden)))
+    shard, streamed, seconds = shard_of(checkpoint("granite")), [], 0.012
+
+    def stream(_, routed):
+        if len(routed.hidden) == 99:
+            raise torch.OutOfMemoryError
+        streamed.append(len(routed.hidden))
+        return routed.hidden
 
     def clock(forward, routed):
         forward(routed)
-        return seconds if isinstance(forward.__self__, streaming.StreamedLayer) else len(routed.hidden) / 1000
+        return len(routed.hidden) / 1000 if forward.__name__ == "forward" else seconds
 
+    monkeypatch.setattr(streaming.StreamedLayer, "forward", stream)
     monkeypatch.setattr(streaming, "_seconds", clock)
-    streamer, sizes = streaming.Streamer(shard, DEVICE), (1, 11, 13, 300)
+    monkeypatch.setattr(streaming, "MAX_ROWS", 200)
+    streamer = streaming.Streamer(shard, DEVICE)
     assert not shard.usage()[0].any()
     streamed.clear()
-    for rows in sizes:
-        streamer.forward(0, streaming._trial(shard.spec, shard.layers[0], rows, torch.float32), rows * shard.spec.top_k)
-    assert streamed == [rows for rows in sizes if rows >= quicker_from]
+    for rows in (1, 11, 13, 99, 300):
+        routed = streaming._trial(shard.spec, shard.layers[0], rows, torch.float32)
+        assert streamer.forward(0, routed, rows * shard.spec.top_k).shape == routed.hidden.shape
+    assert streamed == [13, 200, 100]
+    assert "the CPU takes a batch of 99 tokens" in caplog.text
     streamer.close()
+    seconds = math.inf
+    with pytest.raises(StartupError, match="the CPU is quicker at every size"):
+        streaming.Streamer(shard, DEVICE)
 
 
 @pytest.mark.gpu

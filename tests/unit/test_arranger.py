@@ -9,7 +9,7 @@ from afmesh.attention.kvcache.sizing import gpu_pool_bytes
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew
 from afmesh.local.mps import LATE_QUEUES, mps_queues
-from afmesh.local.sharing import streams, with_gpu_share
+from afmesh.local.sharing import streamers, with_gpu_share
 from afmesh.registry.arranger import Arranger
 from afmesh.registry.room import shortfall
 from afmesh.runtime import hardware
@@ -217,16 +217,27 @@ def test_a_worker_is_stopped_only_when_no_sender_can_need_it():
 
 
 def test_the_cpus_experts_stream_where_the_gpu_has_room():
-    def streaming(gibibytes, **groups):
-        config, memory = serving(**groups), [(gibibytes * GIB, gibibytes * GIB)]
+    def streaming(*gibibytes, **groups):
+        config, memory = serving(**groups), [(size * GIB, size * GIB) for size in gibibytes]
         config = replace(config, layout=with_gpu_share(config, SPEC, memory, 1))
-        return streams(config, SPEC, memory, 1, True)
+        return streamers(config, SPEC, memory, 1, True)
 
     on_cpu, never = HostConfig(ffn_device="cpu"), HostConfig(stream_experts=False)
-    assert [streaming(size) for size in (3, 8, 16, 24)] == [False, True, True, False]
-    assert [streaming(size, host=on_cpu) for size in (3, 24)] == [False, True]
+    assert [streaming(size) for size in (3, 8, 16, 24)] == [0, 1, 1, 0]
+    assert [streaming(*sizes, host=on_cpu) for sizes in ([3], [3, 3], [24])] == [0, 0, 1]
+    assert [streaming(size, host=on_cpu, layout=LayoutConfig(ffn_ep=4)) for size in (6, 24)] == [0, 4]
     assert not streaming(12, host=never)
-    assert share_on(12, host=never) > share_on(12)
-    assert not streaming(12, layout=LayoutConfig(ffn_gpu_share=share_on(12, host=never)))
-    crew = Crew(serving(layout=LayoutConfig(ffn_gpu_share=0.3)), [GPU], [GPU], streams=True)
-    assert ["--stream-experts" in hand.flags for hand in (*crew.hands("attention"), *crew.hands("ffn"))] == [0, 0, 1]
+    assert share_on(12) < share_on(12, host=never) == share_on(12, model=ModelConfig(dtype="float16"))
+    assert not streaming(12, model=ModelConfig(dtype="float16"))
+    for sizes in ([12], [12, 12]):
+        assert streaming(*sizes)
+        assert not streaming(*sizes, layout=LayoutConfig(ffn_gpu_share=share_on(*sizes, host=never)))
+
+
+def test_only_the_first_workers_on_the_cpu_stream():
+    def streaming(**layout):
+        crew = Crew(serving(layout=LayoutConfig(**layout)), [GPU], [GPU] * ("ffn_ep" not in layout), streamers=1)
+        return ["--stream-experts" in hand.flags for hand in (*crew.hands("attention"), *crew.hands("ffn"))]
+
+    assert streaming(ffn_gpu_share=0.3) == [False, False, True]
+    assert streaming(ffn_ep=3) == [False, True, False, False]

@@ -93,10 +93,18 @@ def gpu_memory(uuid: str) -> tuple[int, int]:
     return int(info.free), int(info.total)
 
 
-def gpu_has_fp8(uuid: str) -> bool:
+def _whole(uuid: str) -> object:
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_mig(uuid) else handle
-    return tuple(pynvml.nvmlDeviceGetCudaComputeCapability(whole)) >= FP8_CAPABILITY
+    return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_mig(uuid) else handle
+
+
+def gpu_has_fp8(uuid: str) -> bool:
+    return tuple(pynvml.nvmlDeviceGetCudaComputeCapability(_whole(uuid))) >= FP8_CAPABILITY
+
+
+def gpu_is_exclusive(uuid: str) -> bool:
+    """Whether its compute mode admits only one process."""
+    return bool(pynvml.nvmlDeviceGetComputeMode(_whole(uuid)) != pynvml.NVML_COMPUTEMODE_DEFAULT)
 
 
 def free_memory(gpu: str, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -29,9 +29,15 @@ class Room(NamedTuple):
         )
         return own if experts else 0
 
+    @property
+    def can_stream(self) -> bool:
+        """A CPU keeps plain float16 in another library's form."""
+        return self.row.dtype != "float16" or self.spec.quantization.has_packed
+
     def streams_beside(self, experts: int, workers: int = 1) -> bool:
         """Whether so many CPU workers can stream through it, while it holds these of each layer's experts."""
-        return self._needed(experts) + workers * streaming_footprint(self.spec, self.row).total <= self.size
+        needed = self._needed(experts) + workers * streaming_footprint(self.spec, self.row).total
+        return self.can_stream and needed <= self.size
 
     def experts(self, streams: bool) -> int:
         """Of each layer. Unless all fit, the room to stream the others comes first."""

@@ -81,7 +81,9 @@ class Worker:
             raise StartupError(f"this worker's {ranks} ranks need a GPU each, and it sees {len(gpus)}")
         if ranks > 1 and any(map(hardware.is_mig, gpus)):
             raise StartupError(f"this worker's {ranks} ranks need whole GPUs: NCCL does not work on MIG instances")
-        helpers = [gpu.uuid for gpu in hardware.usable_gpus("cuda")] if streams and not gpus else []
+        helpers = [gpu.uuid for gpu in hardware.usable_gpus("auto")] if streams and not gpus else []
+        if streams and not (gpus or helpers):
+            raise StartupError("--stream-experts needs a GPU, and none can be used")
         if config.net_device:
             devices.choose_devices(config.net_device, "", "", devices.interfaces())  # a typo should not have to wait
         self = cls(await Membership.find(registry, access), config)

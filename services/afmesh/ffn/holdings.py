@@ -22,7 +22,6 @@ from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import sample_checkpoint
 from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes, shard_bytes, streaming_footprint
 from afmesh.spec.placement import Held, Placement
-from afmesh.transport import cuda
 from afmesh.transport.inbound import Inbound
 from afmesh.worker.base import Worker, take_gpu
 
@@ -98,19 +97,26 @@ class Holdings:
             lambda: FfnShard(worker.spec, shard, worker.weights, worker.kernels, held)
         )
         await worker.prove_weights(f"shard {shard.index}")
+        streamer = await self._stream(weights) if mesh.me.stream_gpu else None
         self.executor = await worker.load(
-            lambda: DeviceExecutor(weights, sidecar, worker.graphs) if worker.on_gpu else self._host_executor(weights)
+            lambda: (
+                DeviceExecutor(weights, sidecar, worker.graphs)
+                if worker.on_gpu
+                else HostExecutor(weights, sidecar, streamer)
+            )
         )
         self.weights, self._held, self._assured = weights, held, held.copy()
 
-    def _host_executor(self, weights: FfnShard) -> HostExecutor:
-        """It can do without streaming, which needs much pinned memory."""
-        streamer = None
+    async def _stream(self, weights: FfnShard) -> "Streamer | None":
+        """A worker can do without, as where the host cannot pin so much memory."""
         try:
-            streamer = _streamer(gpu, weights) if (gpu := self._mesh.me.stream_gpu) else None
-        except (StartupError, cuda.CudaError, torch.OutOfMemoryError) as error:
-            log.warning("experts do not stream through the GPU, so long prompts are slow: %s", error)
-        return HostExecutor(weights, self._sidecar, streamer)
+            return await self._worker.thread.call(lambda: _streamer(self._mesh.me.stream_gpu, weights))
+        except (StartupError, RuntimeError) as error:
+            log.warning(
+                "experts do not stream through the GPU: %s", " ".join(str(error).split("If reserved")[0].split())
+            )
+            self._mesh.announce(stream_gpu="", gpu_bytes=0)
+            return None
 
     def _unload(self) -> None:
         if isinstance(self.executor, HostExecutor) and self.executor.streamer:

@@ -7,6 +7,7 @@ import bisect
 import functools
 import logging
 import math
+import threading
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,8 +22,9 @@ from afmesh.kernels.triton.kernels import TritonKernels
 from afmesh.kernels.types import ExpertForm, Panels, Routed
 from afmesh.models.ffn import FfnShard
 from afmesh.models.ffn_layer import FfnLayer, Stack
+from afmesh.runtime.errors import StartupError
 from afmesh.spec.model import ModelSpec
-from afmesh.spec.sizes import STREAMED_BYTES, STREAMED_ROWS
+from afmesh.spec.sizes import MAX_ROWS, STREAMED_BYTES, STREAMED_ROWS
 from afmesh.transport import cuda
 
 log = logging.getLogger(__name__)
@@ -86,20 +88,18 @@ class StreamedLayer:
         if self._layer.is_dense:  # whose choice has no weight
             routed = Routed(routed.hidden, routed.experts[:, :1], torch.ones(len(routed.hidden), 1))
         counts = torch.bincount(routed.experts.flatten() + 1, minlength=len(self._layer.ids) + 1)[1:]
-        self._layer.count(counts)
         # Whole blocks of rows, so that the kernels are compiled for one size.
         spare = 0, 0, 0, -len(routed.hidden) % STREAMED_ROWS
-        there = Routed(
-            *(
-                F.pad(self._staged(own).to(self._device), spare, value=fill)
-                for own, fill in zip(routed, (0, -1, 0), strict=True)
-            )
-        )
+        hidden, experts, weights = (self._staged(own).to(self._device) for own in routed)
+        there = Routed(F.pad(hidden, spare), F.pad(experts, spare, value=-1), F.pad(weights, spare))
+        del hidden
         total, first = torch.zeros_like(there.hidden, dtype=torch.float32), 0
         for source in self._sources:
             self._add_stack(source, first, counts[first:][: len(source.stack.ids)], there, total)
             first += len(source.stack.ids)
-        return self._staged(total[: len(routed.hidden)].to(routed.hidden.dtype))
+        out = self._staged(total[: len(routed.hidden)].to(routed.hidden.dtype))
+        self._layer.count(counts)
+        return out
 
     def _staged(self, rows: Tensor) -> Tensor:
         """A copy in pinned memory, which the bus moves eight times as fast as any other."""
@@ -124,11 +124,11 @@ class StreamedLayer:
                 panels.fetch(own, table[begin : begin + few], out)
             form = ExpertForm(activation, *(None if own is None else own[begin : begin + few] for own in biases))
             local = torch.where((chosen >= begin) & (chosen < begin + few), chosen - begin, -1)
-            for block in zip(
-                *(own.split(STREAMED_ROWS) for own in (*routed._replace(experts=local), total)), strict=True
-            ):
-                parts = kernels.experts(Routed(*block[:3]), fetched[0], fetched[1], load, form)
-                block[3].add_(kernels.sum_choices(parts, block[1]))
+            for at in range(0, len(total), STREAMED_ROWS):
+                block = Routed(*(own[at : at + STREAMED_ROWS] for own in routed._replace(experts=local)))
+                parts = kernels.experts(block, fetched[0], fetched[1], load, form)
+                total[at : at + STREAMED_ROWS] += kernels.sum_choices(parts, block.experts)
+                del parts  # before the next are made
 
 
 def _trial(spec: ModelSpec, layer: FfnLayer, rows: int, dtype: torch.dtype) -> Routed:
@@ -149,10 +149,13 @@ class Streamer:
         self._shard = shard
         self._device = device
         self._streamed: dict[FfnLayer, StreamedLayer] = {}
+        self._turn = threading.Lock()  # the GPU has room for one batch
         self._least: dict[bool, float] = {}  # by whether a layer is dense: each expert's choices, from which it streams
         try:
             for layer in shard.layers.values():
                 self.prepare(layer)
+            if min(self._least.values(), default=0) == math.inf:
+                raise StartupError("the CPU is quicker at every size")
         except BaseException:
             self.close()
             raise
@@ -160,7 +163,9 @@ class Streamer:
     def prepare(self, layer: FfnLayer) -> None:
         """Before the layer serves. Any one thread may do this."""
         self._streamed[layer] = streamed = StreamedLayer(layer, self._device)
-        if layer.ids:
+        if not layer.ids:
+            return
+        with self._turn:
             streamed.forward(_trial(self._shard.spec, layer, 1, self._shard.dtype))  # compiles what is new
             if layer.is_dense not in self._least:
                 self._least[layer.is_dense] = self._break_even(layer, streamed)
@@ -177,13 +182,23 @@ class Streamer:
                 log.info("%s stream through the GPU in batches that give each %.3g tokens or more", name, least)
                 return least
             lower, loss = each, -gain
-        log.info("%s do not stream through the GPU, as the CPU is quicker at every size", name)
         return math.inf
 
     def forward(self, index: int, routed: Routed, choices: int) -> Tensor:
         layer = self._shard.layers[index]
-        streams = choices and choices >= self._least[layer.is_dense] * len(layer.ids)
-        return (self._streamed[layer] if streams else layer).forward(routed)
+        if not choices or choices < self._least[layer.is_dense] * len(layer.ids):
+            return layer.forward(routed)
+        parts = zip(*(own.split(MAX_ROWS) for own in routed), strict=True)
+        outs = [self._stream(layer, Routed(*part)) for part in parts]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+    def _stream(self, layer: FfnLayer, routed: Routed) -> Tensor:
+        try:
+            with self._turn:
+                return self._streamed[layer].forward(routed)
+        except torch.OutOfMemoryError:
+            log.warning("the GPU has no memory left, so the CPU takes a batch of %d tokens", len(routed.hidden))
+            return layer.forward(routed)
 
     def close(self, but: Iterable[FfnLayer] = ()) -> None:
         for layer in self._streamed.keys() - but:

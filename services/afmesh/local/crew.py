@@ -39,7 +39,7 @@ class Crew:
     config: ServeConfig
     attention_gpus: Sequence[Gpu]
     ffn_gpus: Sequence[Gpu]
-    streams: bool = False
+    streamers: int = 0  # of the FFN workers on the CPU. The KV pools leave no room for later ones
 
     def _placed(self, role: str) -> list[Hand]:
         layout = self.config.layout
@@ -70,8 +70,9 @@ class Crew:
         cores -= self.config.layout.attention if engine.engine == "vllm" else 0  # its scheduler spins too
         microbatches = max(engine.microbatches or 1, engine.pipeline_parallel_size)
         threads = hardware.cpu_threads(cores, *self._processes(on_gpu=False), microbatches)[role == "ffn"]
-        streams = self.streams and role == "ffn"
-        return [hand._replace(threads=threads, streams=streams and not hand.on_gpu) for hand in self._placed(role)]
+        hands = [hand._replace(threads=threads) for hand in self._placed(role)]
+        streaming = [at for at, hand in enumerate(hands) if role == "ffn" and not hand.on_gpu][: self.streamers]
+        return [hand._replace(streams=at in streaming) for at, hand in enumerate(hands)]
 
     def to_stop(self, role: str, pids: Sequence[int], view: MeshView, placement: Placement) -> list[int]:
         """Of a role's processes, oldest first: those that the layout has no place for and the mesh can do without."""

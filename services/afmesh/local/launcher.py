@@ -17,7 +17,7 @@ from afmesh.local.children import Child
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew, layout_of
 from afmesh.local.mps import LATE_QUEUES, Mps, mps_queues
-from afmesh.local.sharing import streams, with_gpu_share
+from afmesh.local.sharing import streamers, with_gpu_share
 from afmesh.membership.client import watch
 from afmesh.runtime import config as settings
 from afmesh.runtime import hardware, logs, network, notices
@@ -92,7 +92,8 @@ class Launcher:
         layout = with_gpu_share(config, spec, memory if ffn_gpus else [], *beside)
         self._config = replace(config, layout=layout)
         ffn_gpus = [] if layout.ffn_gpu_share == 0 else ffn_gpus
-        streaming = streams(self._config, spec, memory if attention_gpus or ffn_gpus else [], *beside)
+        shareable = (attention_gpus or ffn_gpus) and not any(hardware.gpu_is_exclusive(gpu.uuid) for gpu in gpus)
+        streaming = streamers(self._config, spec, memory if shareable else [], *beside)
         self._crew = Crew(self._config, attention_gpus, ffn_gpus, streaming)
 
         front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))
@@ -166,7 +167,7 @@ class Launcher:
             return {}
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}  # MPS renumbers the GPUs
         variables = visible | await self._mps.start(self._environment | visible, not self._config.host.no_mps)
-        queues = mps_queues(-(-workers // len(gpus)))
+        queues = mps_queues(-(-(workers + self._crew.streamers) // len(gpus)))
         return variables | {_QUEUES_VARIABLE: self._environment.get(_QUEUES_VARIABLE, str(queues))}
 
     async def announce(self) -> None:

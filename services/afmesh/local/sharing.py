@@ -16,12 +16,12 @@ from afmesh.spec.sharing import Room, attention_bytes
 log = logging.getLogger(__name__)
 
 
-def _room(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int, fp8: bool) -> Room:
-    """`beside` counts the attention workers that take a GPU. Workers are dealt out evenly, in any order."""
+def _room(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], ranks: int, fp8: bool) -> Room:
+    """On a GPU with so many of the attention workers' ranks."""
     engine, layout, spec = config.engine, config.layout, converted(spec, config.model.quantization).as_held(fp8)
     row = RowFormat.of(spec, config.model.dtype, config.model.frame_dtype == "fp8")
     size = min(min(free, int(total * engine.gpu_memory_utilization)) for free, total in memory)
-    size -= beside * engine.ranks // len(memory) * attention_bytes(spec, row, engine, config.model.max_model_len)
+    size -= ranks * attention_bytes(spec, row, engine, config.model.max_model_len)
     return Room(spec, row, size, layout.attention, layout.enable_eplb)
 
 
@@ -30,6 +30,7 @@ def with_gpu_share(
 ) -> LayoutConfig:
     """`memory` has the free and the total bytes of each GPU that FFN workers may use, and `fp8` whether they keep FP8.
 
+    `beside` counts the attention workers that take a GPU. Workers are dealt out evenly, in any order.
     A share of 0 means the CPU.
     """
     layout, device = config.layout, config.host.ffn_device
@@ -43,7 +44,8 @@ def with_gpu_share(
         undivided = layout.ffn_ep * layout.ffn_tp * layout.ffn_pp * layout.ffn_replicas == 1
         if not (memory and spec.experts and device == "auto" and undivided) or layout.colocated:
             return layout
-        if (share := _room(config, spec, memory, beside, fp8).experts(config.host.stream_experts) / spec.experts) == 1:
+        room = _room(config, spec, memory, beside * config.engine.ranks // len(memory), fp8)
+        if (share := room.experts(config.host.stream_experts) / spec.experts) == 1:
             return layout
         why = "as no more fit beside the KV pool; --ffn-gpu-share changes that"
     layout = replace(layout, ffn_gpu_share=share)
@@ -52,15 +54,24 @@ def with_gpu_share(
     return layout
 
 
-def streams(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int, fp8: bool) -> bool:
-    """Whether the FFN workers on the CPU stream. `memory` is that of the GPUs that the mesh uses anyway."""
-    layout = config.layout
+def streamers(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], beside: int, fp8: bool) -> int:
+    """How many FFN workers stream: all that start on the CPU, or none. `memory` is of the mesh's own GPUs."""
+    layout, gpus = config.layout, len(memory)
     on_cpu = layout.beside_cpu or layout.ffn_gpu_share == 0 or config.host.ffn_device == "cpu"
     if not (config.host.stream_experts and memory and on_cpu) or layout.colocated:
-        return False
-    room, each = _room(config, spec, memory, beside, fp8), layout.ffn_tp * layout.ffn_pp * layout.ffn_replicas
-    held = gpu_experts(spec, layout.ffn_gpu_share or 0) if layout.beside_cpu else 0
-    workers = each * (1 if layout.beside_cpu else layout.ffn_ep)
-    if not (fits := room.streams_beside(-(-held * layout.ffn_replicas // len(memory)), -(-workers // len(memory)))):
-        log.warning("the GPU has no room to stream the CPU's experts beside a useful KV pool, so long prompts are slow")
-    return fits
+        return 0
+    each = layout.ffn_tp * layout.ffn_pp * layout.ffn_replicas
+    workers, holders = (each, each * layout.ffn_ep) if layout.beside_cpu else (each * layout.ffn_ep, 0)
+    experts = gpu_experts(spec, layout.ffn_gpu_share or 0) * layout.ffn_replicas if holders else 0
+    held = -(-experts * -(-holders // gpus) // max(holders, 1))
+    # A worker may get any GPU: the one with the most attention workers, or that with the most experts.
+    ranks = beside * config.engine.ranks
+    room, fullest = (_room(config, spec, memory, count, fp8) for count in (0, -(-ranks // gpus)))
+    apart = ranks + holders <= gpus
+    if all(
+        own.streams_beside(count, -(-workers // gpus)) for own, count in ((room, held), (fullest, held * (not apart)))
+    ):
+        return workers
+    cause = "the GPU has no room for that beside a useful KV pool" if room.can_stream else "they are in float16"
+    log.warning("the CPU's experts do not stream through the GPU, so long prompts are slow: %s", cause)
+    return 0

@@ -6,7 +6,12 @@ widens one chunk while the tensor cores have the one before.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from afmesh.kernels.triton import strips
 from afmesh.kernels.triton.activation import activated
@@ -78,6 +83,7 @@ def _multiply(matrix: gl.tuple, inputs: gl.tuple, K: gl.constexpr) -> gl.tuple:
     in_use = gl.zeros((ROWS, _CHUNK), DTYPE, gl.DotOperandLayout(0, products_layout(inputs[0][0].shape[1]), 2))
     for turn in range(STAGES - 1, STAGES - 1 + (K + DEPTH - 1) // DEPTH):
         async_copy.wait_group(STAGES - 2)
+        fence_async_shared()
         for chunk in gl.static_range(DEPTH // _CHUNK):
             weights, pending = streams.chunk_of(matrix, stage, chunk, DEPTH // _CHUNK, DTYPE), ()
             weights = gl.convert_layout(weights, in_use.type.layout, assert_trivial=True)
