@@ -131,6 +131,24 @@ def test_the_activation_over_the_whole_range(kernels):
     torch.testing.assert_close(out, torch.nn.functional.silu(gates.double()).float(), rtol=1e-6, atol=1e-30)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bound_experts_give_the_bits_of_the_separate_kernels(dtype):
+    kernels, room = PanelKernels(dtype), 100
+    stacks = [kernels.stack([matrix(*shape, narrow=True) for _ in range(5)]) for shape in ((48, 70), (70, 24))]
+    form, frame = ExpertForm(gate_up_bias=torch.randn(5, 48), down_bias=torch.randn(5, 70)), torch.randn(room, 9)
+    rows = Routed(torch.randn(room, 75).to(dtype)[:, :70], torch.randint(-1, 5, (room, 3)).int(), frame[:, 2:5])
+    rows.hidden[2, 0], rows.experts[2] = torch.nan, 1
+    loads, out = torch.zeros(2, 2, 5, dtype=torch.int64), torch.zeros(room, 70, dtype=dtype)
+    bound = kernels.bind_experts(rows, out, *stacks, loads[0], form)
+    for tokens in (1, 7, 99):
+        bound(tokens)
+        parts = kernels.experts(first := rows.first(tokens), *stacks, loads[1], form)
+        expected = kernels.sum_choices(parts, first.experts).to(dtype)
+        torch.testing.assert_close(out[:tokens], expected, rtol=0, atol=0, equal_nan=True)
+        assert not out[tokens:].any()
+    assert loads[0].equal(loads[1])
+
+
 @pytest.mark.parametrize("width", [3, 70, 1024])
 def test_add_norm(kernels, width):
     x, residual, weight = torch.randn(5, width + 2)[:, :width], torch.randn(5, width), torch.randn(width)

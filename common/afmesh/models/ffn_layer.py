@@ -1,6 +1,6 @@
 """What a shard holds of one layer. It never changes: other experts make another, beside the one that serves."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +109,13 @@ class FfnLayer:
 
     def forward(self, routed: Routed) -> Tensor:
         return self._kernels.sum_choices(self.parts(routed), routed.experts).to(routed.hidden.dtype)
+
+    def bind(self, rows: Routed, out: Tensor) -> Callable[[int], None] | None:
+        """`forward` as one call, from the first so many `rows` into `out`, where the kernels have that."""
+        if len(self.stacks) != 1:
+            return None
+        _, _, gate_up, down, form = self.stacks[0]
+        return self._kernels.bind_experts(rows, out, gate_up, down, self._loads[0], form)
 
     def count(self, tokens: Tensor) -> None:
         """Adds a batch that was computed elsewhere, by the tokens of each place."""

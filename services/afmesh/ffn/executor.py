@@ -47,12 +47,18 @@ class HostExecutor:
         self._sidecar = sidecar
         self._row = row = sidecar.row
         self._sizes = row.bytes, row.reply_bytes
-        self._memory = HostMemory(MAX_CAPACITY * row.bytes, for_gpu=False)  # only the pages that are used count
+        # Only the pages that are used count.
+        self._memory, self._replies = (HostMemory(MAX_CAPACITY * size, for_gpu=False) for size in self._sizes)
         self._gathered = view_rows(row, torch.frombuffer(self._memory.bytes, dtype=torch.uint8))
+        self._rows = self._gathered._replace(experts=torch.empty((MAX_CAPACITY, row.top_k), dtype=torch.int32))
+        self._out = torch.frombuffer(self._replies.bytes, dtype=shard.dtype).view(-1, row.width)
         self._cut = functools.lru_cache(64)(self._first)
         self._table = np.ctypeslib.as_array(sidecar.batch.table)
-        self._places = {index: layer.places.numpy() for index, layer in shard.layers.items()}
+        self._layers = {index: self._bind(layer) for index, layer in shard.layers.items()}
         sidecar.start(shard.shard.layers, Graphs())
+
+    def _bind(self, layer: FfnLayer) -> tuple[NDArray[np.int32], Callable[[int], None] | None]:
+        return layer.places.numpy(), None if self._row.fp8 else layer.bind(self._rows, self._out)
 
     def prepare(self, index: int, layer: FfnLayer) -> Callable[[], None]:
         """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
@@ -61,7 +67,7 @@ class HostExecutor:
 
         def use() -> None:
             self._shard.replace(index, layer)
-            self._places[index] = layer.places.numpy()
+            self._layers[index] = self._bind(layer)
 
         return use
 
@@ -72,8 +78,8 @@ class HostExecutor:
 
     def _first(self, rows: int) -> tuple[Routed, NDArray[np.uint32], NDArray[np.int32]]:
         """The batch, the experts as its senders named them, and the batch's own."""
-        routed, local = self._gathered.first(rows), torch.empty((rows, self._row.top_k), dtype=torch.int32)
-        return routed._replace(experts=local), routed.experts.numpy().view(np.uint32), local.numpy()
+        routed = self._rows.first(rows)
+        return routed, self._gathered.experts[:rows].numpy().view(np.uint32), routed.experts.numpy()
 
     def run(self) -> None:
         batch, (row_bytes, reply_bytes) = self._sidecar.batch, self._sizes
@@ -81,16 +87,18 @@ class HostExecutor:
         for rows, frame, _ in frames:
             _copy(target, frame, rows * row_bytes)
             target += rows * row_bytes
-        routed, named, local = self._cut(batch.rows)
-        self._places[batch.layer].take(named, out=local, mode="clip")
-        if self._row.fp8:
-            routed = routed._replace(hidden=decode_fp8(self._row, routed.hidden))
-        if self.streamer:
-            out = self.streamer.forward(batch.layer, routed, int(np.count_nonzero(local >= 0))).contiguous()
+        (routed, named, local), (places, bound) = self._cut(batch.rows), self._layers[batch.layer]
+        places.take(named, out=local, mode="clip")
+        streamer = self.streamer if self.streamer and self.streamer.is_quicker(batch.layer, local) else None
+        if bound and not streamer:
+            bound(batch.rows)
+            source = self._replies.address
         else:
-            out = self._shard.forward(batch.layer, routed).contiguous()
-        source = out.data_ptr()
-        assert out.nbytes == batch.rows * reply_bytes
+            if self._row.fp8:
+                routed = routed._replace(hidden=decode_fp8(self._row, routed.hidden))
+            out = (streamer or self._shard).forward(batch.layer, routed).contiguous()
+            source = out.data_ptr()
+            assert out.nbytes == batch.rows * reply_bytes
         for rows, _, reply in frames:
             _copy(reply, source, rows * reply_bytes)
             source += rows * reply_bytes

@@ -13,8 +13,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from afmesh.kernels.triton import panels
@@ -143,7 +145,7 @@ def _seconds(forward: Callable[[Routed], Tensor], routed: Routed) -> float:
 
 
 class Streamer:
-    """Chooses each batch's way. A batch's size counts the choices that its tokens make among the layer's experts."""
+    """Streams a shard's layers, and knows for which batches that is quicker than the CPU."""
 
     def __init__(self, shard: FfnShard, device: torch.device) -> None:
         self._shard = shard
@@ -184,10 +186,13 @@ class Streamer:
             lower, loss = each, -gain
         return math.inf
 
-    def forward(self, index: int, routed: Routed, choices: int) -> Tensor:
+    def is_quicker(self, index: int, experts: NDArray[np.int32]) -> bool:
         layer = self._shard.layers[index]
-        if not choices or choices < self._least[layer.is_dense] * len(layer.ids):
-            return layer.forward(routed)
+        least = self._least.get(layer.is_dense, math.inf) * len(layer.ids)
+        return experts.size >= least and int(np.count_nonzero(experts >= 0)) >= least > 0
+
+    def forward(self, index: int, routed: Routed) -> Tensor:
+        layer = self._shard.layers[index]
         parts = zip(*(own.split(MAX_ROWS) for own in routed), strict=True)
         outs = [self._stream(layer, Routed(*part)) for part in parts]
         return outs[0] if len(outs) == 1 else torch.cat(outs)

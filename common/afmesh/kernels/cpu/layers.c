@@ -10,6 +10,9 @@
 enum { HUGE_PAGE = 2 << 20 };
 enum { FEW = 64 }; /* rows that one thread activates sooner than several */
 
+void sum_choices(int64_t tokens, int64_t choices, int64_t width, const float *parts, const int32_t *chosen,
+                 int64_t pitch, float *out); /* rowwise.c's */
+
 /* A prefill's buffers are new to the process each time, and huge pages spare most of their faults. */
 static void *claim(size_t bytes) {
     void *memory;
@@ -86,4 +89,60 @@ int64_t experts(float slope, float cubic, float limit, float shift, int64_t thre
             out[*pair * hidden + i] += down_bias[chosen[*pair] * hidden + i] * weights[*pair];
     free(pairs);
     return 1;
+}
+
+/* A stack of experts, and where its batches lie. Python fills it once, since its own calls start from cold caches. */
+typedef struct {
+    float slope, cubic, limit, shift;
+    const Matrix *gate_up, *down;
+    const float *gate_up_bias, *down_bias;
+    int64_t *load;
+    int64_t groups, hidden, width, top_k, narrow; /* narrow: rows are in bfloat16, both ways */
+    const char *x, *chosen, *weights;
+    char *out;
+    int64_t x_pitch, chosen_pitch, weights_pitch; /* in bytes */
+} Bound;
+
+typedef uint32_t Bits __attribute__((may_alias));
+typedef struct { const Bound *bound; float *x, *weights, *parts; int32_t *chosen; } Mixture;
+
+static void take_token(const void *job, int64_t token, int64_t next) {
+    const Mixture *own = job;
+    const Bound at = *own->bound;
+    const char *row = at.x + token * at.x_pitch;
+    float *x = own->x + token * at.hidden;
+    if (!at.narrow) memcpy(x, row, at.hidden * sizeof *x);
+    for (int64_t i = 0; at.narrow && i < at.hidden; i++) ((Bits *)x)[i] = (uint32_t)((const uint16_t *)row)[i] << 16;
+    memcpy(own->chosen + token * at.top_k, at.chosen + token * at.chosen_pitch, at.top_k * sizeof *own->chosen);
+    memcpy(own->weights + token * at.top_k, at.weights + token * at.weights_pitch, at.top_k * sizeof *own->weights);
+}
+
+/* Adds its choices up where its input was, and rounds that to the nearest even. */
+static void give_token(const void *job, int64_t token, int64_t next) {
+    const Mixture *own = job;
+    const Bound at = *own->bound;
+    float *sum = own->x + token * at.hidden;
+    const int64_t first = token * at.top_k;
+    sum_choices(1, at.top_k, at.hidden, own->parts + first * at.hidden, own->chosen + first, 0, sum);
+    if (!at.narrow) memcpy(at.out + token * at.hidden * sizeof *sum, sum, at.hidden * sizeof *sum);
+    for (int64_t i = 0; at.narrow && i < at.hidden; i++) {
+        const uint32_t bits = ((Bits *)sum)[i], rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        ((uint16_t *)at.out)[token * at.hidden + i] = sum[i] == sum[i] ? rounded : 0x7fc0;
+    }
+}
+
+/* `experts`, and the sum of each token's. */
+int64_t mix_experts(const Bound *at, int64_t threads, int64_t tokens) {
+    const int64_t pairs = tokens * at->top_k, sharing = tokens > FEW ? threads : 1;
+    float *x = claim(((tokens + pairs) * at->hidden + 2 * pairs) * sizeof *x);
+    if (!x) return 0;
+    float *parts = x + tokens * at->hidden, *weights = parts + pairs * at->hidden;
+    const Mixture job = {at, x, weights, parts, (int32_t *)(weights + pairs)};
+    share_out(sharing, take_token, &job, tokens, 0);
+    const int64_t done = experts(at->slope, at->cubic, at->limit, at->shift, threads, at->gate_up, at->down,
+                                 at->gate_up_bias, at->down_bias, at->groups, at->hidden, at->width, tokens, at->top_k,
+                                 x, job.chosen, weights, at->load, parts);
+    if (done) share_out(sharing, give_token, &job, tokens, 0);
+    free(x);
+    return done;
 }

@@ -184,7 +184,7 @@ INLINE void multiply_rows(const int span, const int limbs, const int fp4, int64_
     const Words *codes = (const Words *)panel;
     memset(out, 0, rows * sizeof *out);
     for (int64_t at = 0, left = group; at < spans; at++, x += rows * span_bytes(span), codes += span / 4) {
-        EACH(line, span * WIDTH / 2 / LINE + 1) FETCH(ahead + at * pace + line * LINE);
+        EACH(line, span * WIDTH / 2 / LINE + 1) __builtin_prefetch(ahead + at * pace + line * LINE);
         Bytes values[SPAN / 4][2];
         EACH(i, span / 4) EACH(half, 2) {
             const Bytes own = (Bytes)(codes[i / 2 * 2 + half] >> i % 2 * 4) & 15;

@@ -12,7 +12,7 @@
 #include "crew.h"
 #include "packed.h"
 
-enum { STREAMS = NSTREAMS };               /* places that are fetched in turn: a core reads a third faster than from one */
+enum { STREAMS = 8 };               /* places that are fetched in turn: a core reads a third faster than from one */
 enum { CHUNK = 128 / ROWS * ROWS }; /* rows that go through a panel in turn, and stay in the L2 cache meanwhile */
 enum { RUN = 128 << 10 };           /* weights that a thread takes at a time */
 enum { FEW = 16 << 10 };            /* inputs that one thread arranges sooner than several */
@@ -62,12 +62,12 @@ INLINE void multiply_block(const int rows, const int narrow, const float *x, con
     for (uint64_t i = 0; i < (uint64_t)k; i++, x += rows) {
         Floats a, b;
         const char *wanted = ahead + i % STREAMS * apart + i / STREAMS * pace;
-        FETCH(wanted);
+        __builtin_prefetch(wanted);
         if (narrow) {
             Words both = ((const Words *)panel)[i];
             a = (Floats)(both << 16), b = (Floats)(both & 0xffff0000);
         } else {
-            if (sizeof(Floats) >= LINE) FETCH(wanted + LINE);
+            if (sizeof(Floats) >= LINE) __builtin_prefetch(wanted + LINE);
             a = ((const Floats *)panel)[2 * i], b = ((const Floats *)panel)[2 * i + 1];
         }
         EACH_ROW low[row] += a * x[row], high[row] += b * x[row];

@@ -4,7 +4,7 @@ No library at hand multiplies in float32 with weights that are kept in bfloat16,
 """
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +28,10 @@ class _Decodes(ctypes.Structure):
     _fields_ = (("tensors", ctypes.c_void_p * 8), ("sizes", ctypes.c_int64 * 9), ("scale", ctypes.c_double))
 
 
+class _Bound(ctypes.Structure):
+    _fields_ = (("activation", ctypes.c_float * 4), ("words", ctypes.c_int64 * 17))
+
+
 class PanelKernels(RowwiseKernels):
     keeps_bfloat16 = keeps_packed = True
 
@@ -37,6 +41,7 @@ class PanelKernels(RowwiseKernels):
         super().__init__(library)
         self._pack, self._width = bind(library, "pack", 7), library.panel_width()
         self._linear, self._experts = bind(library, "linear", 7), bind(library, "experts", 15, floats=4)
+        self._mix = bind(library, "mix_experts", 3)
         self._linger = bind(library, "linger", 1)
         self._slabs = Slabs()
         self._limbs = 3 if dtype == torch.float32 else 2
@@ -143,6 +148,26 @@ class PanelKernels(RowwiseKernels):
         ):  # fmt: skip
             raise MemoryError(f"no room to take {tokens} tokens through their experts")
         return out
+
+    def bind_experts(
+        self, rows: Routed, out: Tensor, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm
+    ) -> Callable[[int], None] | None:
+        if out.dtype is torch.float16:
+            return None
+        assert isinstance(gate_up, Panels)
+        assert isinstance(down, Panels)
+        assert (rows.hidden.dtype, rows.hidden.shape, out.stride(0)) == (out.dtype, out.shape, down.n)
+        tables = gate_up.table.data_ptr(), down.table.data_ptr(), *(_address(own) or 0 for own in form[1:])
+        sizes = len(down.table), down.n, down.k, rows.experts.shape[1], out.dtype is torch.bfloat16
+        places = *(own.data_ptr() for own in (*rows, out)), *(own.stride(0) * own.itemsize for own in rows)
+        bound = ctypes.pointer(_Bound(tuple(form.activation), (*tables, dense(load, torch.int64), *sizes, *places)))
+        mix, threads = self._mix, torch.get_num_threads()
+
+        def run(tokens: int) -> None:
+            if not mix(bound, threads, tokens):
+                raise MemoryError(f"no room to take {tokens} tokens through their experts")
+
+        return run
 
 
 def _address(vector: Tensor | None) -> int | None:

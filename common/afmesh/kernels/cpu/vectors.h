@@ -18,13 +18,6 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef LOCALITY
-#define LOCALITY 3
-#endif
-#ifndef NSTREAMS
-#define NSTREAMS 8
-#endif
-#define FETCH(address) __builtin_prefetch(address, 0, LOCALITY)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

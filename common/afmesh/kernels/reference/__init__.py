@@ -1,6 +1,6 @@
 """Every operation in plain torch. This defines what they mean; other backends are tested against it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import cast
 
@@ -132,6 +132,15 @@ class Kernels:
                 result += form.down_bias[chosen[skipped:]]
             out[pairs] = result.mul_(routed.weights.flatten()[pairs, None])
         return out.view(tokens, top_k, -1)
+
+    def bind_experts(
+        self, rows: Routed, out: Tensor, gate_up: Matrices, down: Matrices, load: Tensor, form: ExpertForm
+    ) -> Callable[[int], None] | None:
+        """One call for `experts` and `sum_choices`, from the first so many `rows` into `out`, if this backend has one.
+
+        The caller keeps all the tensors.
+        """
+        return None
 
     def keep_cores(self, keep: bool) -> None:
         """Says whether idle threads may spin between batches, as no other worker needs their cores."""

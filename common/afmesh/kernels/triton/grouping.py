@@ -65,15 +65,16 @@ def group(chosen: Tensor, experts: int, load: Tensor) -> Groups:
 @triton.jit
 def find_tile(
     counts: tl.tensor, each: tl.tensor, EXPERTS: tl.constexpr, N: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 0,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 0, EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """This program's expert (none if past the last), its first column, its first row, the rows from there on, and
     the rows of all earlier experts. An expert's last tile takes up to SPARE rows more than the others.
 
-    `each` counts from zero to at least the last expert.
+    `each` counts from zero to at least the last expert. EARLY reads past the L1 cache, for a kernel that has
+    not waited for the one before it.
     Programs that read the same weights are neighbours, so all but the first find them in the L2 cache.
     """
-    sizes = tl.load(counts + each, each < EXPERTS, 0, volatile=True)  # as the caller need not have waited
+    sizes = tl.load(counts + each, each < EXPERTS, 0, volatile=EARLY)
     heights = tl.cdiv(tl.where(sizes > SPARE, sizes - SPARE, sizes) if SPARE else sizes, BLOCK_M)
     ends = tl.cumsum(heights, 0) * tl.cdiv(N, BLOCK_N)
     before = ends <= tl.program_id(0)

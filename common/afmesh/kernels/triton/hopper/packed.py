@@ -162,7 +162,7 @@ def project(
     if pair_weights is None:
         lead()
     every = gl.arange(0, BLOCK_E, gl.BlockedLayout([max(BLOCK_E // 32, 1)], [32], [4], [0]))
-    expert, column, row, rows, _ = find_tile(counts, every, EXPERTS, N, BLOCK_M - SPARE, BLOCK_N, SPARE)
+    expert, column, row, rows, _ = find_tile(counts, every, EXPERTS, N, BLOCK_M - SPARE, BLOCK_N, SPARE, EARLY=True)
     if expert >= EXPERTS:
         lead()
         return
