@@ -5,6 +5,7 @@ make benchmark ARGS="beside_cpu [--tokenizer NAME] [FLAGS OF BOTH]"
 
 import argparse
 import re
+import statistics
 import sys
 
 from benchmarks.load import bench, row
@@ -22,7 +23,7 @@ def decode(client, streams):
     return min(bench(client, **load)["steady_decode"]["step_ms"] for _ in range(3))
 
 
-def measure(name, client, floor):
+def measure(client):
     print(
         *re.findall(r"ffn +(kernels: torch.*|.* stream .*|its threads .*)", client.process.log),
         sep="\n",
@@ -38,7 +39,7 @@ def measure(name, client, floor):
     prefill = max(
         bench(client, max_concurrency=1, input_len=PROMPT, output_len=1)["input_tokens_per_s"] for _ in range(3)
     )
-    row(name, f"{step:.2f}", f"{floor:.2f}", f"{decode(client, 16):.1f}", f"{prefill:,.0f}")
+    return f"{step:.2f}", f"{decode(client, 16):.1f}", f"{prefill:,.0f}"
 
 
 def main():
@@ -47,11 +48,15 @@ def main():
     arguments, more = parser.parse_known_args()
     flags = "--load-format", "dummy", "--tokenizer", arguments.tokenizer, "--max-model-len", 2 * PROMPT
     flags += "--max-num-seqs", 16, "--kv-cache-memory-bytes", 1 << 30, *more
-    print(f"The host's memory gives {(bandwidth := host_bandwidth()) / 1e9:.0f} GB/s\n")
-    row("Experts on the CPU", "1 stream, ms a step", "The CPU's memory floor", "16 streams", "Prefill, tokens/s")
-    for share, (name, own) in enumerate(MESHES.items(), 1):
+    readings, figures = [host_bandwidth()], {}
+    for name, own in MESHES.items():
         with serve(shape_folder(LAYERS), *flags, *own, device="cuda") as client:
-            measure(name, client, LAYERS * SPEC.top_k * EXPERT_BYTES / share / bandwidth * 1000)
+            print(name, figures.setdefault(name, measure(client)), file=sys.stderr)
+        readings.append(host_bandwidth())
+    print("The host's memory gives", *(f"{own / 1e9:.0f}" for own in readings), "GB/s, of which the median counts\n")
+    row("Experts on the CPU", "The CPU's memory floor, ms", "1 stream, ms a step", "16 streams", "Prefill, tokens/s")
+    for share, (name, own) in enumerate(figures.items(), 1):
+        row(name, f"{LAYERS * SPEC.top_k * EXPERT_BYTES / share / statistics.median(readings) * 1000:.2f}", *own)
 
 
 if __name__ == "__main__":

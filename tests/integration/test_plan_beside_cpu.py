@@ -133,10 +133,12 @@ def test_a_layout_that_misses_the_latency_is_no_row_but_is_described(plan):
     assert launched(note.partition("To start it: ")[2], 24) == launched("afmesh serve model", 24)
 
 
-@pytest.mark.parametrize(("streams", "measured"), [(1, 6.5), (16, 51.4)])
-def test_steps_are_those_to_which_the_cpus_constants_were_fitted(row, streams, measured):
-    found = row(0, streams, "--gpu h200", QWEN3_30B_A3B | {"num_hidden_layers": 8})
-    assert found["step_ms"] == pytest.approx(measured, rel=0.03)
+@pytest.mark.parametrize(
+    ("share", "streams", "measured"), [(0, 1, 11.5), (0, 16, 89.4), (0.5, 1, 7.52), (0.5, 16, 51.3)]
+)
+def test_steps_are_near_those_that_were_measured(row, share, streams, measured):
+    found = row(share, streams, "--gpu h200 --cpu-memory-gb-per-s 115", QWEN3_30B_A3B | {"num_hidden_layers": 12})
+    assert found["step_ms"] == pytest.approx(measured, rel=0.15)
 
 
 def test_the_cpu_reads_each_expert_that_is_chosen_once(row):

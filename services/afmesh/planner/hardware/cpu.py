@@ -5,12 +5,12 @@ from afmesh.spec.formats import Format
 from afmesh.spec.model import value_bytes
 
 PINNED_SECONDS_PER_BYTE = 1 / 55e9  # measured between an H200 and its host's pinned memory
-_PAGED_SECONDS_PER_BYTE = 1 / 7e9  # and its other memory
-_STREAM_SHARE, _STREAM_GAPS = 0.85, 0.5e-3
 
-# Fitted to two steps with the experts on 14 Xeon cores of that host, of 1 and of 16 streams.
+# Fitted to steps with the experts on 14 Xeon cores of that host.
 _BANDWIDTH_SHARE = 0.82
 BATCH_GAPS = 90e-6  # waking the engine's thread, and its Python
+_STREAM_SHARE, _STREAM_GAPS = 0.8, 0.5e-3  # of the bus's rate; for launching kernels
+_ROW_SECONDS_PER_BYTE = 1 / 2.2e9  # through shared memory and the worker's buffers, to the GPU
 
 
 def cpu_seconds(config: PlanConfig, size: float, products: float) -> tuple[float, float]:
@@ -21,7 +21,7 @@ def cpu_seconds(config: PlanConfig, size: float, products: float) -> tuple[float
 def streamed_seconds(config: PlanConfig, size: float, row_bytes: float) -> float:
     """For a batch whose rows have so many bytes, on a GPU that fetches `size` bytes of weights for it."""
     fetching = max(size * PINNED_SECONDS_PER_BYTE / _STREAM_SHARE, cpu_seconds(config, size, 0)[0])
-    return _STREAM_GAPS + fetching + 2 * row_bytes * _PAGED_SECONDS_PER_BYTE
+    return _STREAM_GAPS + fetching + 2 * row_bytes * _ROW_SECONDS_PER_BYTE
 
 
 def cpu_value_bytes(own: Format | None, dtype: str) -> float:

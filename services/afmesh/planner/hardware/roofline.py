@@ -17,8 +17,7 @@ _ACTIVATION_PASSES = 20  # over a token's hidden state, in a layer's small kerne
 _LAYER_GAPS = 30e-6
 _BATCH_GAPS = 8e-6
 _RECURRENT_SHARE = 0.047  # of the peak, in a prompt's gated delta rule. Measured on an H200
-
-_PACKED_COST = 1.15  # assumed, not measured: what widening 4-bit values adds to reading them and to arithmetic
+_PACKED_COST = 1.15  # what widening 4-bit values adds to reading them, on an H200. It hides behind arithmetic
 
 _SIZES = tuple(2 ** (half / 2) for half in range(56))
 
@@ -37,7 +36,7 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
         size = 1 if kernel == "fp8" else 2  # of what the tensor cores are given
         read, row = parameters * value_bytes(own, work.dtype) / bandwidth, 2 * parameters / (peaks[size] * shares[size])
         if kernel == "packed":
-            read, row = read * _PACKED_COST, row * _PACKED_COST
+            read *= _PACKED_COST
         return curve(lambda rows: math.hypot(read, rows * row) + rows * row_bytes / bandwidth)
 
     def rate(mixer: Mixer) -> float:

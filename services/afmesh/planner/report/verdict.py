@@ -99,7 +99,7 @@ def notes(predictor: Predictor, started: Prediction | None, replicated: SearchRe
     elif work.prompt and not cluster.attention.kernels.prefill:
         lines.append("The calibration did not time prompts, so their attention is estimated. Pass --calibrate.")
     if work.spec.quantization.has_packed and not cluster.calibrated:
-        lines.append("The speed of the 4-bit kernels is assumed. Pass --calibrate on a GPU to measure it.")
+        lines.append("The 4-bit kernels were timed only on an H200. Pass --calibrate on another GPU to measure them.")
     if work.longest > work.spec.max_positions:
         lines.append(f"The model has {work.spec.max_positions:,} positions, so afmesh would refuse such requests.")
     for device in (cluster.attention, cluster.ffn)[: 1 + cluster.mixed]:
