@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 10.0
 
 
+def _cause(error: BaseException) -> str:
+    """In one line, and without torch's advice on its allocator."""
+    return " ".join(str(error).split("If reserved")[0].split()) or type(error).__name__
+
+
 def _streamer(gpu: str, weights: FfnShard) -> "Streamer":
     if not isinstance(weights.kernels, PanelKernels):
         raise StartupError("that needs the CPU's own kernels, which take a C compiler and no --dtype float16")
@@ -112,9 +117,7 @@ class Holdings:
         try:
             return await self._worker.thread.call(lambda: _streamer(self._mesh.me.stream_gpu, weights))
         except (StartupError, RuntimeError) as error:
-            log.warning(
-                "experts do not stream through the GPU: %s", " ".join(str(error).split("If reserved")[0].split())
-            )
+            log.warning("experts do not stream through the GPU: %s", _cause(error))
             self._mesh.announce(stream_gpu="", gpu_bytes=0)
             return None
 
@@ -176,7 +179,7 @@ class Holdings:
             await self._rebuild(layer, wanted[layer], mesh.placement.number)
             self._held[layer], trouble = wanted[layer], ""
         except (StartupError, RuntimeError, MemoryError, OSError) as error:  # libraries lack memory in all these ways
-            trouble = " ".join(str(error).split("If reserved")[0].split()) or type(error).__name__
+            trouble = _cause(error)
             log.error("cannot change the experts of layer %d, and serves on with those it has: %s", layer, trouble)
         self._assured[layer] = self._held[layer]
         assert self.executor is not None

@@ -92,8 +92,10 @@ class Launcher:
         layout = with_gpu_share(config, spec, memory if ffn_gpus else [], *beside)
         self._config = replace(config, layout=layout)
         ffn_gpus = [] if layout.ffn_gpu_share == 0 else ffn_gpus
-        shareable = (attention_gpus or ffn_gpus) and not any(hardware.gpu_is_exclusive(gpu.uuid) for gpu in gpus)
-        streaming = streamers(self._config, spec, memory if shareable else [], *beside)
+        streaming = streamers(self._config, spec, memory if attention_gpus or ffn_gpus else [], *beside)
+        if streaming and any(hardware.gpu_is_exclusive(gpu.uuid) for gpu in gpus):
+            log.warning("the CPU's experts do not stream through the GPU, whose compute mode admits only one process")
+            streaming = 0
         self._crew = Crew(self._config, attention_gpus, ffn_gpus, streaming)
 
         front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from afmesh.kernels.cpu import compiler
 from afmesh.kernels.cpu.rowwise import RowwiseKernels, bind, dense
-from afmesh.kernels.cpu.slabs import LINE, Slabs
+from afmesh.kernels.cpu.slabs import Slabs
 from afmesh.kernels.packed import Packed
 from afmesh.kernels.types import PLAIN, ExpertForm, Matrices, Matrix, PagedBatch, Panels, Prepared, Routed
 
 SCALES = torch.uint8, torch.bfloat16, torch.float16, torch.float32  # as packed.c numbers them
 _PACKED_FIELDS = 7
+_LINE = 64  # as in panels.h
 
 
 class _Decodes(ctypes.Structure):
@@ -74,7 +75,7 @@ class PanelKernels(RowwiseKernels):
         fields = whole.codes.contiguous().view(torch.int32), whole.scales, whole.zeros, whole.factors
         across = (own.reshape(count, width, -1).mT.contiguous() for own in fields if own is not None)
         parts = torch.cat([own.view(count, -1).view(torch.uint8) for own in across], 1)
-        parts = F.pad(parts, (0, -parts.shape[1] % LINE))
+        parts = F.pad(parts, (0, -parts.shape[1] % _LINE))
         held = [slabs.copy(own) for own in (parts, whole.order) if own is not None]
         kind = whole.group, whole.fp4, SCALES.index(whole.scales.dtype), whole.zeros is not None
         order = 0 if whole.order is None else held[1].data_ptr()

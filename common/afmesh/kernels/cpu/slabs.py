@@ -11,7 +11,6 @@ from torch import Tensor
 
 _SLAB_BYTES = 512 << 20  # of address space: only what is touched takes memory
 _HUGE_PAGE = 2 << 20
-LINE = 64
 
 
 class Slabs:

@@ -26,13 +26,13 @@ _BELLS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def _pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit
 def _typed(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return _pointer(address, like.dtype.element_ty)
+    return pointer(address, like.dtype.element_ty)
 
 
 @triton.jit
@@ -121,7 +121,7 @@ def _send(
             address = frame + row.to(tl.int64) * ROW_BYTES
             if SCALES_AT:
                 tl.store(_typed(address + SCALES_AT, weights) + block, scales, block * FP8_BLOCK < WIDTH)
-                tl.store(_pointer(address, rounded.dtype) + column, rounded, column < WIDTH)
+                tl.store(pointer(address, rounded.dtype) + column, rounded, column < WIDTH)
             else:
                 tl.store(_typed(address, hidden) + column, values, column < WIDTH)
             tl.store(_typed(address + EXPERTS_AT, experts) + choice, tl.where(own, chosen, -1), choice < TOP_K)
@@ -219,7 +219,7 @@ def _gather(
     block = (tl.program_id(1) * (BLOCK // FP8_BLOCK) + tl.arange(0, BLOCK // FP8_BLOCK))[:, None]
     column = block * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
     if SCALES_AT:
-        values = tl.load(_pointer(address, tl.float8e4nv) + column, column < real * WIDTH, 0.0).to(tl.float32)
+        values = tl.load(pointer(address, tl.float8e4nv) + column, column < real * WIDTH, 0.0).to(tl.float32)
         values *= tl.load(_typed(address + SCALES_AT, weights) + block, block * FP8_BLOCK < real * WIDTH, 0.0)
     else:
         values = tl.load(_typed(address, hidden) + column, column < real * WIDTH, 0.0)

@@ -12,23 +12,19 @@ from torch import Tensor
 
 from afmesh.kernels import packed
 from afmesh.kernels.cpu.panels import SCALES
+from afmesh.kernels.triton.frames import pointer
 from afmesh.kernels.types import Panels
 
 _DEPTH, _MIDDLE = tl.constexpr(128), tl.constexpr(packed.MIDDLE)
 
 
 @triton.jit
-def _at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
-
-
-@triton.jit
 def _floats(panel: tl.tensor, narrow: tl.tensor, depth: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     if narrow:
-        words = tl.load(_at(panel, tl.int32) + depth * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :], depth < K)
+        words = tl.load(pointer(panel, tl.int32) + depth * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :], depth < K)
         bits = tl.join(words << 16, words >> 16 << 16).permute(0, 2, 1).reshape(_DEPTH, WIDTH)
     else:
-        bits = tl.load(_at(panel, tl.int32) + depth * WIDTH + tl.arange(0, WIDTH)[None, :], depth < K)
+        bits = tl.load(pointer(panel, tl.int32) + depth * WIDTH + tl.arange(0, WIDTH)[None, :], depth < K)
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -48,7 +44,7 @@ def _unpacked(
     GROUP: tl.constexpr, FP4: tl.constexpr, SCALE: tl.constexpr, ZEROS: tl.constexpr, FACTORS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     ENTRIES: tl.constexpr = (K + GROUP - 1) // GROUP * WIDTH
-    codes = _spread(_at(panel, tl.int32), begin, K, WIDTH, 8) >> (tl.arange(0, _DEPTH) % 8 * 4)[:, None] & 15
+    codes = _spread(pointer(panel, tl.int32), begin, K, WIDTH, 8) >> (tl.arange(0, _DEPTH) % 8 * 4)[:, None] & 15
     panel += K * WIDTH // 2
     scales = _spread(panel.to(tl.pointer_type(SCALE)), begin, K, WIDTH, GROUP)
     scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True) if tl.uint8 == SCALE else scales.to(tl.float32)
@@ -79,7 +75,7 @@ def _fetch(
         values = _unpacked(panel, begin, K, WIDTH, GROUP, FP4, SCALE, ZEROS, FACTORS)
     else:
         values = _floats(panel, tl.load(table + 2), depth, K, WIDTH)
-    column = tl.load(_at(tl.load(table + 3), tl.int32) + depth, depth < K, 0) if ORDERED else depth
+    column = tl.load(pointer(tl.load(table + 3), tl.int32) + depth, depth < K, 0) if ORDERED else depth
     row = number * WIDTH + tl.arange(0, WIDTH)[None, :]
     tl.store(out + (matrix * N + row) * K + column, values, (row < N) & (depth < K))
 
