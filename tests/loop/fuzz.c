@@ -68,7 +68,9 @@ static void stop(void) {
     finished = true;
     pthread_join(thread, NULL);
     unroute(&healthy);
-    worker_stop(attention), worker_stop(ffn), ucx_stop(&own);
+    worker_stop(attention), worker_stop(ffn);
+    pump(); // UCX aborts if a worker is destroyed before it has done with a closed endpoint
+    ucx_stop(&own);
 }
 
 static void open_link(void) {
