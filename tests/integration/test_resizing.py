@@ -153,6 +153,18 @@ def test_the_death_of_a_worker_whose_shard_is_being_emptied_needs_no_replacement
             assert_on_one_table(mesh.client, 1)
 
 
+def test_a_move_goes_on_when_the_event_loop_outruns_the_engine_thread(model):
+    """No request is sent, so nothing but the new link can wake the sender."""
+    with HandMadeMesh(model, env=TOKEN) as mesh:
+        mesh.start("registry"), mesh.start("router"), mesh.start("ffn")
+        mesh.start("attention", *SMALL, fault="outrun")
+        mesh.wait_ready(attention=1, ffn=1)
+        ask(mesh.client, ffn_ep=2)
+        mesh.start("ffn")
+        wait_until(lambda: arrived(mesh.client), "two sets", 60)
+        assert_on_one_table(mesh.client, 2)
+
+
 def test_a_sender_that_has_lost_the_registry_keeps_its_experts(model):
     with HandMadeMesh(model, "--ffn-ep", 2, env=TOKEN) as mesh:
         mesh.start("registry"), mesh.start("router"), mesh.start("ffn"), mesh.start("ffn")

@@ -7,6 +7,7 @@ unreachable     It joins with an address at which nobody listens.
 deaf            It accepts links, but no frame ever arrives.
 brief_drain,S   It drains for S seconds.
 held_move,N     Its Nth change of a layer waits for SIGUSR2.
+outrun          The engine thread pauses after each word to the event loop, which so always acts on it first.
 cut_off         SIGUSR2 parts it from the registry, and the next lets it return.
 """
 
@@ -17,6 +18,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 COMMAND = [sys.executable, "-P", __file__]
 VARIABLE = "AFMESH_TEST_FAULT"
@@ -106,6 +108,16 @@ def held_move(count):
         await stock(*arguments)
 
     Holdings._rebuild = rebuild
+
+
+def outrun():
+    from afmesh.worker.thread import EngineThread
+
+    def to_loop(*arguments, stock=EngineThread.to_loop):
+        stock(*arguments)
+        time.sleep(0.2)
+
+    EngineThread.to_loop = to_loop
 
 
 def cut_off():

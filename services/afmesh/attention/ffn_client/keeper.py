@@ -183,13 +183,13 @@ class Keeper:
             await changes.wait()
 
     def _attach(self, peer: Member, link: Link) -> bool:
-        """On the engine thread. The event loop hears of the new link first, and so never finds the lane without one."""
+        """On the engine thread. The event loop hears of the new link before the old ends, so a lane always has one."""
         link.ready()  # if it has failed since, the one before it stays
         if self._closed.is_set() or self._lacks(link):
             return False
         self._route.attach(self._shard, link)
+        before, self._attached = self._attached, link  # first: a move that the news wakes looks at it only once
         self._shared.worker.thread.to_loop(self._announce, peer, link)
-        before, self._attached = self._attached, link
         self._sidecar.retire(*filter(None, [before]))
         return True
 
