@@ -16,7 +16,7 @@ from afmesh.planner.search.demand import fewest_gpus
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation import mesh
 from afmesh.spec.pools import Pools
-from benchmarks.shapes import DEEPSEEK_V3, QWEN3_30B_A3B
+from benchmarks.shapes import DEEPSEEK_V3, GPT_OSS_20B, LATENT, QWEN3_5_35B_A3B, QWEN3_30B_A3B
 from support.plans import SHORT, plan, run, started, write_config
 
 
@@ -81,6 +81,7 @@ def test_prompts_take_a_share_of_both_sides_in_every_layout(model):
     ("flags", "figure", "measured"),
     [
         ("--max-num-seqs 1 --input-len 16384", "ttft_ms", 396),
+        ("--max-num-seqs 1 --input-len 0 --context 930", "step_ms", 2.57),
         ("--max-num-seqs 16 --input-len 0 --context 930", "step_ms", 11.54),
         ("--max-num-seqs 128 --input-len 0 --context 930", "step_ms", 19.30),
     ],
@@ -89,6 +90,31 @@ def test_an_h200_takes_what_was_measured(tmp_path, flags, figure, measured):
     alone = "--gpu h200 --colocated --attention 1 --max-num-batched-tokens 8192"
     found = plan(write_config(tmp_path, QWEN3_30B_A3B), f"{flags} {alone}")
     assert found["colocated"][0][figure] == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "figure", "measured"),
+    [
+        (LATENT, "--input-len 16384", "ttft_ms", 296),
+        (GPT_OSS_20B, "--input-len 0 --context 1024", "step_ms", 2.79),
+        (QWEN3_5_35B_A3B, "--input-len 0 --context 1024", "step_ms", 3.33),
+    ],
+)
+def test_a_split_on_an_h200_takes_what_was_measured_for_other_mixers(tmp_path, shape, flags, figure, measured):
+    alone = "--gpu h200 --gpus 1 --attention 1 --microbatches 1 --max-num-seqs 1 --max-num-batched-tokens 8192"
+    found = plan(write_config(tmp_path, shape), f"{flags} {alone}")
+    assert found["split"][0][figure] == pytest.approx(measured, rel=0.15)
+
+
+def test_only_the_chunks_that_the_engine_expands_save_arithmetic_and_lose_their_graph(tmp_path):
+    predictor, _ = build_predictors(write_config(tmp_path, LATENT), PlanConfig(input_len=4096))
+    work, cluster = predictor.work, predictor.cluster
+    # Chunks of 1,024 expand from the second on, and those of 256 never get to a context that is long enough.
+    eager = [cluster.launching(work, 0, chunk) / cluster.eager_layer for chunk in (0, 256, 1024, 2048)]
+    assert eager == pytest.approx([0, 0, 0.75, 1])
+    short, longer, expanded = (cluster.attention.prompt(chunk) / chunk for chunk in (16, 256, 2048))
+    assert short == pytest.approx(longer)
+    assert 1 / 3.4 < expanded / short < 0.5
 
 
 def test_a_folded_model_behaves_as_the_whole_one(tmp_path, monkeypatch):

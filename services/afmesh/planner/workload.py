@@ -1,7 +1,9 @@
 """What serving asks of the hardware: a model, its number formats, and the lengths of its requests."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from afmesh.planner.config import PlanConfig, PlanError
 from afmesh.spec.model import DTYPE_BYTES, ModelSpec
@@ -14,6 +16,13 @@ CONTEXT_SPREAD = 0.5  # the standard deviation of the sequences' lengths, over t
 _FAR = 1 << 40  # a context past every window
 _MAX_LAYERS = 512
 _MAX_EXPERTS = 2048
+_POSITIONS = 16  # of a prompt, at which it is sampled
+
+
+class PromptToken(NamedTuple):
+    position: float
+    new: int  # the tokens of its chunk
+    length: int  # of the context that this chunk ends
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,19 @@ class Workload:
     def prompt_weight(self) -> float:
         """How much of a step's budget a token of the prompt takes beside streams, on average."""
         return self.spec.token_weight(self.cached_prefix + self.prompt // 2)
+
+    def prompt_tokens(self, chunk: float) -> list[PromptToken]:
+        """An even sample, where a step takes that many tokens of prompts."""
+        prefix, prompt = self.cached_prefix, self.prompt
+        new = max(min(round(chunk), prompt), 1)
+        places = ((at + 0.5) * prompt / _POSITIONS for at in range(_POSITIONS))
+        return [PromptToken(prefix + at, new, prefix + min(math.ceil(at / new) * new, prompt)) for at in places]
+
+    def expanded_share(self, chunk: float) -> float:
+        """Of the steps with such a chunk: those that expand their latents."""
+        if not self.spec.expands(round(chunk), self.cached_prefix + self.prompt):
+            return 0.0
+        return sum(self.spec.expands(own.new, own.length) for own in self.prompt_tokens(chunk)) / _POSITIONS
 
     @cached_property
     def row(self) -> RowFormat:

@@ -1,6 +1,8 @@
 """The hardware to plan for, with the model's timings on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from afmesh.planner.config import PlanConfig, PlanError
@@ -8,12 +10,12 @@ from afmesh.planner.hardware import roofline
 from afmesh.planner.hardware.calibration import Calibration, subject_of
 from afmesh.planner.hardware.gpus import BUILT_IN, Gpu
 from afmesh.planner.hardware.software import SOFTWARE
-from afmesh.planner.hardware.timings import Hop, HostTimes, KernelTimes
-from afmesh.planner.workload import Workload
+from afmesh.planner.hardware.timings import Curve, Hop, HostTimes, KernelTimes
+from afmesh.planner.workload import PromptToken, Workload
 from afmesh.spec.sizes import MAX_GRAPH_TOKENS
 
 _DEFAULT_GPU = "h100"
-_POSITIONS = 16  # of a prompt, at which its attention is sampled
+_CHUNKS = tuple(2 ** (quarter / 4) for quarter in range(65))
 _UNKNOWN_GPU = Gpu(memory_gib=1, memory_gb_per_s=1, tflops=1)  # a calibrated device takes its links' defaults
 
 
@@ -31,7 +33,8 @@ class Device:
     network_seconds_per_byte: float
     dollars_per_hour: float | None
     kernels: KernelTimes
-    prompt_token: float  # seconds of one layer's attention for a token of the workload's prompt, on average
+    prompt: Curve  # one layer's attention for a chunk of the workload's prompts, by its tokens
+    single_saves: float = 0.0  # of a layer's gaps, in a step of one token. A calibration has that in its curves
 
     @property
     def on_gpu(self) -> bool:
@@ -45,7 +48,10 @@ class Device:
             if prompt and kernels.chunk
             else kernels.layer(tokens + prompt)
         )
-        return own + kernels.cache(cached) + prompt * self.prompt_token
+        return own + kernels.cache(cached) + (prompt and self.prompt(prompt))
+
+    def layer_gaps(self, tokens: float) -> float:
+        return self.kernels.layer_gaps - (tokens <= 1) * self.single_saves
 
     def in_one_domain(self, gpus: int, copies: int) -> bool:
         """Whether groups of that many GPUs can each lie within a domain."""
@@ -66,9 +72,9 @@ class Cluster:
     def mixed(self) -> bool:
         return self.ffn is not self.attention
 
-    def launching(self, tokens: float) -> float:
-        """The engine thread's seconds for each layer of a step."""
-        return self.eager_layer if tokens > MAX_GRAPH_TOKENS else 0.0
+    def launching(self, work: Workload, sequences: float, chunk: float) -> float:
+        """The engine thread's seconds for each layer of a step, on average. Only one without a graph takes any."""
+        return self.eager_layer * (1.0 if sequences + chunk > MAX_GRAPH_TOKENS else work.expanded_share(chunk))
 
     def for_meshes(self, gpus: int, meshes: int) -> "Cluster":
         """Within a rack's domain, the links between hosts are NVLink too."""
@@ -145,23 +151,28 @@ def _links(gpu: Gpu, config: PlanConfig) -> tuple[int, int, float, float]:
     )
 
 
-def _prompt_token(work: Workload, kernels: KernelTimes) -> float:
-    positions = [work.cached_prefix + (at + 0.5) * work.prompt / _POSITIONS for at in range(_POSITIONS)]
-    if kernels.prefill:
-        return fmean(map(kernels.prefill, positions))
-    # It was not timed, so it is taken to run at the rate of the projections.
+def _prompt(
+    work: Workload, kernels: KernelTimes, expanded: Callable[[PromptToken], float | None] = lambda _: None
+) -> Curve:
     spec, layer = work.spec, kernels.layer
     flop = layer.seconds[-1] / layer.sizes[-1] / (2 * spec.projection_parameters)
-    return flop * fmean(spec.cache_flops(round(at)) for at in positions) / spec.layers
+
+    def usual(position: float) -> float:
+        """Where it was not timed, it is taken to run at the rate of the projections."""
+        return kernels.prefill(position) if kernels.prefill else flop * spec.cache_flops(round(position)) / spec.layers
+
+    means = (fmean(expanded(own) or usual(own.position) for own in work.prompt_tokens(size)) for size in _CHUNKS)
+    return Curve(_CHUNKS, tuple(size * mean for size, mean in zip(_CHUNKS, means, strict=True)))
 
 
 def _by_data_sheet(name: str, gpu: Gpu, work: Workload, config: PlanConfig) -> Device:
     if work.dtype == "float32":
         raise PlanError("the figures of a GPU are for 16 bits and FP8, so --dtype float32 needs --calibrate")
-    kernels = roofline.kernel_times(work, gpu, SOFTWARE[config.software])
+    kernels = roofline.kernel_times(work, gpu, software := SOFTWARE[config.software])
+    prompt = _prompt(work, kernels, partial(roofline.expanded_seconds, work, gpu, software))
     return Device(
         name, 0, bool(gpu.fp8_tflops), int(gpu.memory_gib * 2**30), *_links(gpu, config), gpu.dollars_per_hour,
-        kernels, _prompt_token(work, kernels),
+        kernels, prompt, roofline.single_saves(work, gpu),
     )  # fmt: skip
 
 
@@ -171,5 +182,5 @@ def _calibrated(calibration: Calibration, gpu: Gpu, work: Workload, config: Plan
         gpu = gpu.model_copy(update={"per_host": 1, "per_domain": None})
     return Device(
         calibration.device, calibration.cores, calibration.has_fp8, calibration.memory_bytes, *_links(gpu, config),
-        gpu.dollars_per_hour, calibration.kernels, _prompt_token(work, calibration.kernels),
+        gpu.dollars_per_hour, calibration.kernels, _prompt(work, calibration.kernels),
     )  # fmt: skip

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from afmesh.planner.hardware.gpus import Gpu
 from afmesh.planner.hardware.software import Software
 from afmesh.planner.hardware.timings import Curve, KernelTimes
-from afmesh.planner.workload import Workload
+from afmesh.planner.workload import PromptToken, Workload
 from afmesh.spec.formats import Format
 from afmesh.spec.mixers import GatedDelta, Latent, Mixer
 from afmesh.spec.model import DTYPE_BYTES, value_bytes
@@ -16,6 +16,7 @@ _BANDWIDTH_SHARE = 0.91
 _ACTIVATION_PASSES = 20  # over a token's hidden state, in a layer's small kernels
 _LAYER_GAPS = 30e-6
 _BATCH_GAPS = 8e-6
+_SINGLE_SAVES = 14e-6  # of both, where one token meets 16-bit matrices. Fitted on an H200
 _RECURRENT_SHARE = 0.047  # of the peak, in a prompt's gated delta rule. Measured on an H200
 _PACKED_COST = 1.15  # what widening 4-bit values adds to reading them, on an H200. It hides behind arithmetic
 
@@ -63,3 +64,17 @@ def kernel_times(work: Workload, gpu: Gpu, software: Software) -> KernelTimes:
         batch_gaps=_BATCH_GAPS,
         prefill=curve(prefill),
     )
+
+
+def single_saves(work: Workload, gpu: Gpu) -> float:
+    formats = work.as_held(bool(gpu.fp8_tflops)).usual_formats
+    return 0.0 if formats.mixer or formats.experts else _SINGLE_SAVES
+
+
+def expanded_seconds(work: Workload, gpu: Gpu, software: Software, token: PromptToken) -> float | None:
+    """One layer's attention for a token whose chunk expands its latents, which is in 16 bits whatever is stored."""
+    mixer = work.spec.attention
+    if not (isinstance(mixer, Latent) and work.spec.expands(token.new, token.length)):
+        return None
+    expanding, attending = mixer.expanded_flops(token.length)[0], mixer.expanded_flops(round(token.position))[1]
+    return (expanding / token.new / software.linear[2] + attending / software.attention[2]) / (gpu.tflops * 1e12)

@@ -32,7 +32,7 @@ def _step(
     spec, device, on_gpu, tokens = work.spec, cluster.attention, shape.gpu_experts, sequences + chunk
     decode, attend = (device.attend(sequences, sequences * work.context, prompt) for prompt in (0.0, chunk))
     near, far = cluster.path(remote=False, same_gpu=True)[0], cluster.host.ucx
-    step = attention = device.kernels.head(sequences) + spec.layers * (attend + device.kernels.layer_gaps)
+    step = attention = device.kernels.head(sequences) + spec.layers * (attend + device.layer_gaps(tokens))
     cpu_busy = gpu_busy = network = cpu_reading = cpu_arithmetic = 0.0
     for sparse, layers in work.layer_kinds:
         gpu = _gpu_seconds(work, cluster, on_gpu, sparse, tokens) + near.launch if on_gpu else 0.0
@@ -53,7 +53,7 @@ def _step(
         cpu_busy, gpu_busy, network = cpu_busy + layers * batch, gpu_busy + layers * gpu, network + layers * wire
         cpu_reading, cpu_arithmetic = cpu_reading + layers * reading, cpu_arithmetic + layers * arithmetic
 
-    planning = sequences * cluster.host.sequence + spec.layers * cluster.launching(tokens)
+    planning = sequences * cluster.host.sequence + spec.layers * cluster.launching(work, sequences, chunk)
     step, ffn = max(step, planning), max(cpu_busy, gpu_busy)
     of_cpu: FfnLimit = "cpu_bandwidth" if cpu_reading >= cpu_arithmetic else "cpu_arithmetic"
     return SteadyState(

@@ -54,7 +54,7 @@ def _step(work: Workload, cluster: Cluster, shape: Colocated, mix: Mix, chunks: 
     largest, chunk = layout_of(spec, ep, tp, 1).shards[-1], bool(chunks) * mix.chunk
     tokens, all_tokens = mix.places + chunk, ep * mix.places + chunks * mix.chunk
     cache = kernels.cache(longest_context(work, mix.places, ep)) / work.cache_ways(tp)
-    decode = kernels.layer(mix.places) / tp + cache + kernels.layer_gaps
+    decode = kernels.layer(mix.places) / tp + cache + device.layer_gaps(tokens)
     attend = decode + (device.attend(mix.places, 0, chunk) - device.attend(mix.places, 0)) / tp
     near = device.per_domain if device.in_one_domain(shape.gpus, shape.copies) else device.per_host
     remote = max(1 - near / shape.gpus, 0.0)
@@ -76,7 +76,7 @@ def _step(work: Workload, cluster: Cluster, shape: Colocated, mix: Mix, chunks: 
         step += layers * max(attend + batch + moved, lanes * (attend + batch), lanes * moved)
         ffn, network = ffn + layers * lanes * batch, network + layers * lanes * moved
     attention, prompts = (spec.layers * lanes * part for part in (decode, own * (attend - decode)))
-    host = lanes * spec.layers * cluster.launching(tokens)
+    host = lanes * spec.layers * cluster.launching(work, mix.places, chunk)
     step = max(step, host)
     busy: dict[Resource, float] = {
         "attention": ends + attention + prompts,

@@ -62,7 +62,7 @@ class Estimate:
         work, cluster, shape, local_share = self._work, self._cluster, self._shape, self._local_share
         tokens, shards, lanes = mix.places + chunk, shape.ep * shape.tp, share * mix.lanes
         attend = cluster.attention.attend(mix.places, longest_context(work, mix.places, shape.attention), chunk)
-        attend = (attend + cluster.attention.kernels.layer_gaps) * (1 + JITTER * expected_max(shape.attention))
+        attend = (attend + cluster.attention.layer_gaps(tokens)) * (1 + JITTER * expected_max(shape.attention))
         local_hop, local_byte = cluster.path(remote=False, same_gpu=shape.gpus == 1)
         remote_hop, remote_byte = cluster.path(remote=True, same_gpu=False)
         hop, by_ucx = local_hop if local_share == 1 else remote_hop, 1 - local_share * cluster.shortcut
@@ -81,7 +81,7 @@ class Estimate:
         batch, fan_out, frames = kernels + launch, max(shards, senders), max(lanes * shards, links)
         trip = attend + hop.round_trip + batch + max((fan_out - 1) * frame, 2 * fan_out * wire)
         per_gpu = (shape.attention * lanes * attend + shape.replicas * shards * batches * kernels) / shape.gpus
-        eager = cluster.launching(tokens)
+        eager = cluster.launching(work, mix.places, chunk)
         asked = lanes * attend, batches * batch, frames * frame, frames * wire, per_gpu, lanes * eager
         return _Part(max(trip, eager), asked)
 

@@ -131,7 +131,8 @@ class Lane:
         self.on_goal: Callable[[Lane], None] = lambda lane: None
         device = world.cluster.attention
         self._on_gpu, self._attend = device.on_gpu, cache(partial(device.attend, sequences, cached))
-        self._gaps, self._head = device.kernels.layer_gaps, world.folded * device.kernels.head(sequences)
+        self._launching = cache(partial(world.cluster.launching, world.work, sequences))
+        self._gaps, self._head = device.layer_gaps, world.folded * device.kernels.head(sequences)
         self._planning = world.folded * sequences * world.cluster.host.sequence
         self._step = step_at(0)
         self._out, self._back, self._released, self._planned, self._launched = 0, 0.0, 0.0, 0.0, 0.0
@@ -140,7 +141,8 @@ class Lane:
         machine, noise, self._released = self.machine, self.world.noise(), now
         if not self.layer:
             self._step = self.step_at(len(self.ends) // len(self.links))
-        chunk, gaps = self._step.chunk, self._gaps * noise
+        chunk = self._step.chunk
+        gaps = self._gaps(self.sequences + chunk) * noise
         seconds = (self._attend(chunk) + (not self.layer) * self._head) * noise
         for_prompts = (self._attend(chunk) - self._attend(0)) * noise
         if not self._on_gpu:  # the thread that plans also computes
@@ -150,7 +152,7 @@ class Lane:
         if not self.layer:  # the next step is planned while this one runs
             self._launched = now = max(now, self._planned)
             self._planned = machine.engine.use(now, self._planning)
-        if eager := self.world.cluster.launching(self.sequences + chunk):  # it launches layers ahead of the GPU
+        if eager := self._launching(chunk):  # it launches layers ahead of the GPU
             self._launched = machine.engine.use(self._launched, eager)
         return self.world.events.at(max(machine.compute(now, seconds, gaps, for_prompts), self._launched), self._send)
 
