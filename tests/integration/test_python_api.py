@@ -64,6 +64,23 @@ def test_generate_and_chat(model, capfd):
             llm.generate({"prompt": "a", "multi_modal_data": {}})
         with pytest.raises(ValueError, match="prompt 1: the maximum context length is 200"):
             llm.generate([[5], [5] * 300])
+        for name, value in {
+            "max_tokens": -1,
+            "seed": 2**63,
+            "temperature": "a",
+            "structured_outputs": {"x": 1},
+        }.items():
+            with pytest.raises(ValueError, match=f"^prompt 1: {name}: "):
+                llm.generate(["a", "b"], [SamplingParams(), SamplingParams(**{name: value})])
+        for wrong in ([-1], [5, "a"], None):
+            with pytest.raises(ValueError, match=r"^prompt 1: "):
+                llm.generate([[5], wrong])
+        with pytest.raises(ValueError, match=r"^prompt 0: priority: "):
+            llm.generate("a", priority=[0.5])
+        with pytest.raises(ValueError, match=r"^prompt 0: 'function' is missing"):
+            llm.chat([{"role": "assistant", "tool_calls": [{}]}])
+        with pytest.raises(ValueError, match=r"^the tools .*'function' is missing"):
+            llm.chat(messages, tools=[{"name": "a"}])
     assert set(psutil.Process().children()) <= before
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")

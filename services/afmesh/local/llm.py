@@ -4,14 +4,15 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import grpc
 from rich import progress
 from rich.console import Console
 
-from afmesh.local.messages import Json, Prompt, chat_request, collect, prompt_request, sampling, shared_by_chats
+from afmesh.local.messages import Json, Prompt, chat_request, collect, naming, prompt_request, sampling, shared_by_chats
 from afmesh.local.private_mesh import PrivateMesh
 from afmesh.local.values import RequestOutput, SamplingParams
 from afmesh.runtime.config import variable
@@ -22,6 +23,7 @@ from afmesh.spec.vocabulary import pin_tokenizer, read_template, tokenizer_sourc
 from afmesh.v1 import inference_pb2 as pb
 from afmesh.v1.inference_pb2_grpc import InferenceStub
 
+T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _MAX_CHOICES_IN_FLIGHT = 768  # enough to fill a few workers' batches, and well within the router's queue
@@ -74,12 +76,13 @@ class LLM:
         """Continues texts, lists of token ids, or vLLM's dictionaries. The outputs are in the order of the prompts."""
         single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
         listed: Any = [prompts] if single else prompts
-        requests = list(map(prompt_request, listed))
+        requests = _for_each_prompt(prompt_request, listed)
         if priority is not None:
             if len(priority) != len(requests):
                 raise ValueError(f"there are {len(requests)} prompts, but {len(priority)} priorities")
-            for request, own in zip(requests, priority, strict=True):
-                request.sampling.priority = own
+            for index, own in enumerate(priority):
+                with naming(f"prompt {index}: priority"):
+                    requests[index].sampling.priority = own
         return self._run(requests, sampling_params, use_tqdm)
 
     def chat(
@@ -97,11 +100,12 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation, or several. Messages and tools have OpenAI's shapes."""
         listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        shared = shared_by_chats(
-            tools, tool_choice, chat_template_kwargs, reasoning_effort=reasoning_effort,
-            continue_final_message=continue_final_message, add_generation_prompt=add_generation_prompt,
-        )  # fmt: skip
-        return self._run([chat_request(shared, conversation) for conversation in listed], sampling_params, use_tqdm)
+        with naming("the tools or the template's options"):
+            shared = shared_by_chats(
+                tools, tool_choice, chat_template_kwargs, reasoning_effort=reasoning_effort,
+                continue_final_message=continue_final_message, add_generation_prompt=add_generation_prompt,
+            )  # fmt: skip
+        return self._run(_for_each_prompt(partial(chat_request, shared), listed), sampling_params, use_tqdm)
 
     def _run(self, requests: list[pb.GenerateRequest], params: Params, show: bool) -> list[RequestOutput]:
         if not self._finalizer.alive:
@@ -109,8 +113,7 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(requests)
         if len(each) != len(requests):
             raise ValueError(f"there are {len(requests)} prompts, but {len(each)} sampling parameters")
-        for request, own in zip(requests, each, strict=True):
-            merged = sampling(own)
+        for request, merged in zip(requests, _for_each_prompt(sampling, each), strict=True):
             merged.MergeFrom(request.sampling)  # a prompt's own salt and priority win
             request.sampling.CopyFrom(merged)
         window = max(_MAX_CHOICES_IN_FLIGHT // max([1, *(own.n for own in each)]), 1)
@@ -143,6 +146,14 @@ class LLM:
             for call in calls.values():
                 call.cancel()
         return [outputs[index] for index in range(len(requests))]
+
+
+def _for_each_prompt(convert: Callable[[Any], T], values: Iterable[Any]) -> list[T]:
+    converted = []
+    for index, value in enumerate(values):
+        with naming(f"prompt {index}"):
+            converted.append(convert(value))
+    return converted
 
 
 def _retry_after(ended: Any) -> float:

@@ -1,7 +1,8 @@
 """The Python API's values, to gRPC's messages and back."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from afmesh.local.values import CompletionOutput, RequestOutput, SamplingParams
@@ -9,6 +10,17 @@ from afmesh.v1 import inference_pb2 as pb
 
 Json = Mapping[str, Any]
 Prompt = str | Sequence[int] | Json
+
+
+@contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    """For a value that no message can carry: protobuf's errors do not say which it was."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{what}: {error} is missing") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"{what}: {error}") from None
 
 
 def prompt_request(prompt: Prompt) -> pb.GenerateRequest:
@@ -60,9 +72,15 @@ def sampling(params: SamplingParams) -> pb.SamplingParams:
         raise ValueError("bad_words must be a list of strings")
     if params.allowed_token_ids is not None and not len(params.allowed_token_ids):  # it would arrive as unset
         raise ValueError("allowed_token_ids is empty")
-    if (structured := params.structured_outputs) is not None:
-        given["structured_outputs"] = {**structured, "json": _json(structured.get("json")) or None}
-    return pb.SamplingParams(**given)
+    message = pb.SamplingParams()
+    for name, value in given.items():
+        if value is not None:
+            with naming(name):
+                field = {name: value}
+                if name == "structured_outputs":
+                    field[name] = {**value, "json": _json(value.get("json")) or None}
+                message.MergeFrom(pb.SamplingParams(**field))
+    return message
 
 
 def _tool(tool: Json) -> pb.Tool:
