@@ -194,6 +194,13 @@ def test_nulls_unknown_fields_and_a_byte_order_mark_are_accepted(mesh):
 
 
 @pytest.mark.usefixtures("shared")
+@pytest.mark.parametrize("field", [{"echo": True}, {"best_of": 2}])
+def test_what_a_chat_cannot_do_has_its_own_code(mesh, field):
+    error = mesh.http.post("/v1/chat/completions", json={"messages": MESSAGES} | field).json()["error"]
+    assert (error["param"], error["code"]) == (*field, "unsupported_parameter")
+
+
+@pytest.mark.usefixtures("shared")
 def test_an_oversized_body_gets_a_413(mesh):
     assert mesh.http.post("/v1/completions", content=iter([b" " * (1 << 20)] * 17)).status_code == 413
 

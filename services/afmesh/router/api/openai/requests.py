@@ -201,6 +201,12 @@ class ChatRequest(OpenAiRequest, Conversation):
     parallel_tool_calls: bool | None = None
     echo: Literal[False] | None = None
 
+    @classmethod
+    def check(cls, values: Any) -> Self:
+        if isinstance(values, dict) and values.get("echo") is True:
+            raise InvalidRequest("echo is not supported in a chat", param="echo", code="unsupported_parameter")
+        return super().check(values)
+
     def model_post_init(self, context: Any) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
