@@ -59,8 +59,12 @@ class ModelSource:
         if os.path.isdir(self.name):
             path = Path(self.name, filename)
             return path if path.is_file() else None
+        from huggingface_hub.errors import HFValidationError
+
         try:
             return self._from_hub(filename)
+        except HFValidationError:
+            raise StartupError(f"{self.name} is not a folder, nor a name such as ORGANISATION/MODEL") from None
         except Exception as error:  # the hub's client raises its own errors, its HTTP library's, and OSError
             cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
             raise StartupError(
