@@ -20,6 +20,8 @@ services:
     image: afmesh:gpu
     build:
       target: gpu
+    environment:
+      _AFMESH_HAS_GPUS: "1"
 
   router:
     image: afmesh:gpu

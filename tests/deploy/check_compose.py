@@ -67,6 +67,8 @@ def test_the_profile_and_the_override_are_valid():
     assert all(map(os.path.isfile, mounted))
     assert {services[role]["image"] for role in plain} == {"afmesh:gpu"}
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    assert {"_AFMESH_HAS_GPUS", "AFMESH_MODEL"} <= services["registry"]["environment"].keys()
+    assert "_AFMESH_HAS_GPUS" not in plain["registry"]["environment"]
     for worker in (services["attention"], services["ffn"]):
         assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
         assert worker["devices"][0]["source"] == "/dev/infiniband"

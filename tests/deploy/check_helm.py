@@ -149,6 +149,12 @@ def test_gpu_values_reach_the_workers(release):
     assert "AFMESH_API_KEY" not in variables
 
 
+@pytest.mark.parametrize("values", [{}, {"attention": {"gpu": True}}, {"ffn": {"gpu": True}}])
+def test_the_registry_is_told_if_any_worker_has_a_gpu(release, values):
+    release.install(values)
+    assert ("_AFMESH_HAS_GPUS" in release.environment("registry", "127.0.0.1")) == bool(values)
+
+
 def test_an_upgrade_keeps_the_token_and_restarts_only_what_changed(release):
     release.install({})
     token, before = release.secret()["mesh-token"], release.deployments()

@@ -107,7 +107,7 @@ def test_a_damaged_model_is_refused(checkpoint, tmp_path):
     assert "has no model.safetensors" in refusal("serve", folder, "--port", 0)
     (folder / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
     assert "GPT2LMHeadModel is not supported" in refusal("serve", folder, "--port", 0)
-    assert "is not a folder" in refusal("serve", tmp_path / "absent", "--port", 0, env={"HF_HUB_OFFLINE": "1"})
+    assert "absent is not a folder, nor a name" in refusal("serve", tmp_path / "absent", "--port", 0)
 
 
 def test_flags_come_from_the_environment_too_and_only_workers_load_torch(model):
@@ -225,3 +225,17 @@ def test_a_mesh_that_idled_past_its_timeouts_still_has_its_links(idler, model):
     prompts = random_prompts(4, 5, 6, seed=4)
     assert idler.tokens_at_once(prompts, 10) == [reference(model).greedy(prompt, 10) for prompt in prompts]
     assert idler.mesh.log == idler.log_then
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "dtype"),
+    [
+        ("", {"_AFMESH_HAS_GPUS": "1"}, "bfloat16"),
+        ("--ffn-gpu-share 0.5", {}, "bfloat16"),
+        ("--dtype float32", {"_AFMESH_HAS_GPUS": "1"}, "float32"),
+    ],
+)
+def test_a_cpus_worker_that_joins_first_does_not_choose_the_gpus_dtype(model, flags, env, dtype):
+    with HandMadeMesh(model, *flags.split(), env=env) as mesh:
+        mesh.start("registry")
+        assert mesh.start("ffn", "--shard", 0).wait_for_log(r"joined as \S+, in (\w+)")[1] == dtype

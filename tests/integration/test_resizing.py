@@ -236,7 +236,7 @@ def test_hot_experts_are_spread_and_copied_under_load(skewed, device):
 
 def test_beside_a_cpu_the_hot_experts_come_to_the_gpus_shard(skewed, monkeypatch):
     """Both shards are on the CPU here."""
-    with HandMadeMesh(skewed, "--ffn-gpu-share", 0.34, *EPLB) as mesh:
+    with HandMadeMesh(skewed, "--ffn-gpu-share", 0.34, "--dtype", "float32", *EPLB) as mesh:
         registry = mesh.start("registry")
         mesh.start("router"), mesh.start("attention", *SMALL)
         mesh.start("ffn", "--shard", 0), mesh.start("ffn", "--shard", 1)

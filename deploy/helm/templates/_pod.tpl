@@ -109,6 +109,7 @@ spec:
 {{- if eq $role "registry" }}
   {{- $ffn := $values.ffn }}
   {{- $settings = dict "AFMESH_MODEL" $values.model "AFMESH_FFN_EP" $ffn.ep "AFMESH_FFN_TP" $ffn.tp "AFMESH_FFN_PP" $ffn.pp "AFMESH_FFN_REPLICAS" $ffn.replicas }}
+  {{- if or $values.attention.gpu $ffn.gpu }}{{ $_ := set $settings "_AFMESH_HAS_GPUS" "1" }}{{ end }}
 {{- else if eq $role "router" }}
   {{- $_ := set $secrets "AFMESH_API_KEY" "api-key" }}
 {{- else }}

@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 15 * RENEW_SECONDS
 # Members of an earlier registry come back within this time. Until then, nobody knows which shards are free.
 _RECOVERY_SECONDS = 1.0
+# Set by Compose and the chart. Without it, a CPU's worker that joins first would settle --dtype auto for the GPUs too.
+_GPUS_VARIABLE = "_AFMESH_HAS_GPUS"
 
 
 class RegistryService(RegistryServicer):
@@ -147,6 +149,7 @@ async def run(
             check_tensors(spec, stored)
         fingerprint = await asyncio.to_thread(sample_checkpoint, source)
     served, *aliases = model.served_model_name or [name]
+    has_gpus = layout.beside_cpu or _GPUS_VARIABLE in os.environ
     config = MeshConfig(
         model=source.name,
         revision=source.revision,
@@ -155,7 +158,7 @@ async def run(
         tokenizer=tokenizer,
         served_model_name=served,
         model_aliases=aliases,
-        dtype=model.dtype,
+        dtype=spec.dtype_on(gpu=True) if model.dtype == "auto" and has_gpus else model.dtype,
         load_format="dummy" if model.load_format == "dummy" else "safetensors",
         max_model_len=model.max_model_len or 0,
         attention=layout.attention,
