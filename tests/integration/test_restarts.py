@@ -1,11 +1,12 @@
 """Workers are replaced under load, and no request waits."""
 
 import signal
+import time
 
 import psutil
 import pytest
 
-from afmesh.runtime.lifecycle import CANNOT_START
+from afmesh.runtime.lifecycle import CANNOT_START, DRAIN_SECONDS
 from support.faults import SMALL, Trial, settled_links, start_mesh, undisturbed
 from support.mesh import HandMadeMesh, wait_until
 
@@ -39,6 +40,22 @@ def test_every_process_of_a_sharded_mesh_is_replaced_under_load(model, device):
             assert mesh.attention[0].wait() == 0
         assert mesh.log.count("moving to shard") == 3
         assert "no link to" not in mesh.log
+        assert "lost attention" not in mesh.log
+
+
+def test_routers_hear_from_an_attention_worker_itself_that_it_drains(model):
+    """The registry's word may come too late, and here never does."""
+    with HandMadeMesh(model) as mesh:
+        client = start_mesh(mesh, attention=3)
+        busy, idle, _ = mesh.attention
+        mesh.registry.popen.kill(), mesh.registry.wait()
+        with undisturbed(client, model):
+            busy.popen.terminate()
+            assert busy.wait(DRAIN_SECONDS / 2) == 0
+        idle.popen.terminate()
+        assert idle.wait(DRAIN_SECONDS / 2) == 0
+        with undisturbed(client, model):
+            time.sleep(1.2)  # in which the router looks at its last view again
         assert "lost attention" not in mesh.log
 
 

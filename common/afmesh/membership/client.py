@@ -28,6 +28,7 @@ RENEW_SECONDS = 2.0
 REGISTRY_WAIT_SECONDS = 600.0
 _ANSWER_SECONDS = 5
 _RETRY_SECONDS = 0.2
+_NEWS_SECONDS = 1.0
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 
 
@@ -143,6 +144,16 @@ class Membership:
                 setattr(self.me, name, value)
         health.report("moving" if self.me.HasField("moving_to") else self.me.state)
         self.changes.notify()
+
+    async def announce_draining(self) -> None:
+        """Gives the news a moment to get round. A member that left before that would seem to have died."""
+        self.announce(state="draining", moving_to=None)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWS_SECONDS):
+                while not self.registry_lost and self.me.id not in (
+                    m.id for m in self.members(self.me.role, "draining")
+                ):
+                    await self.changes.wait()
 
     async def refused(self) -> None:
         """Raises if the registry ever refuses this member: for the weights that it has loaded, or after a restart."""

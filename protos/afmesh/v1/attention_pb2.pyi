@@ -412,21 +412,25 @@ class Status(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     blocked: _builtins.str
     """Why no step can run now, such as a missing shard; empty when all is well."""
     requests: _builtins.int
     """Requests of all routers that the worker holds."""
+    draining: _builtins.bool
+    """The router sends no more, and ends the stream once its own requests are done. The worker waits for that."""
     def __init__(
         self,
         *,
         max_model_len: _builtins.int = ...,
         blocked: _builtins.str = ...,
         requests: _builtins.int = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "max_model_len", b"max_model_len", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "draining", b"draining", "max_model_len", b"max_model_len", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

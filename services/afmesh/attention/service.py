@@ -77,20 +77,18 @@ class AttentionService(AttentionServicer):
         self._max_length = max_length
         self._blocked = blocked
         self._owners: dict[Request, tuple[_RouterStream, int]] = {}
-        self._unsent = 0
+        self._routers = 0
+        self._draining = False
         self.changes = Changes()
-
-    @property
-    def idle(self) -> bool:
-        return not self._owners and not self._unsent
 
     async def Serve(self, commands: AsyncIterator[pb.Commands], context: Any) -> None:  # type: ignore[override]
         router = _RouterStream()
+        self._routers += 1
         try:
             await first_of(self._read(router, commands), self._write(router, context))
         finally:
             self._cancel(router, list(router.requests))
-            self._unsent -= len(router.outputs)
+            self._routers -= 1
             self.changes.notify()
 
     async def Expand(self, pictures: pb.Pictures, context: Any) -> Any:
@@ -111,7 +109,12 @@ class AttentionService(AttentionServicer):
     async def _write(self, router: _RouterStream, context: Any) -> None:
         sent = None
         while True:
-            status = pb.Status(max_model_len=self._max_length, blocked=self._blocked(), requests=len(self._owners))
+            status = pb.Status(
+                max_model_len=self._max_length,
+                blocked=self._blocked(),
+                requests=len(self._owners),
+                draining=self._draining,
+            )
             if router.outputs or status != sent:
                 count, sent = len(router.outputs), status
                 while (report := pb.Report(outputs=router.outputs[:count], status=status)).ByteSize() > _REPORT_BYTES:
@@ -120,14 +123,13 @@ class AttentionService(AttentionServicer):
                     count //= 2
                 await context.write(report)
                 del router.outputs[:count]
-                self._unsent -= count
             else:
                 await self.changes.wait()
 
     def _accept(self, router: _RouterStream, submit: pb.Submit) -> Request | None:
         """The request, if it can start at once."""
         if error := self._validation_error(router, submit):
-            self._send(router, pb.Output(id=submit.id, end=pb.END_INVALID, error=error))
+            router.outputs.append(pb.Output(id=submit.id, end=pb.END_INVALID, error=error))
             return None
         given = submit.sampling
         seed = given.seed - (given.seed >> 31 << 32)  # the same 32 bits, as the device's signed integer
@@ -205,10 +207,6 @@ class AttentionService(AttentionServicer):
                 preparing.cancel()
             self._thread.post(partial(self._scheduler.remove, request))
 
-    def _send(self, router: _RouterStream, output: pb.Output) -> None:
-        router.outputs.append(output)
-        self._unsent += 1
-
     def deliver(self, results: list[Result]) -> None:
         """Takes a step's results, on the event loop."""
         if corrupted := sum(result.finish_reason == "corrupted" for result in results):
@@ -234,12 +232,15 @@ class AttentionService(AttentionServicer):
                 output.error = f"an FFN worker failed {MAX_ATTEMPTS} times in a row during one step of this request"
             elif finish_reason == "corrupted":
                 output.error = _CORRUPTED
-            self._send(router, output)
+            router.outputs.append(output)
             if finish_reason:
                 del self._owners[request], router.requests[request_id]
                 phases.end(len(request.tokens), output.cached_tokens, finish_reason if output.error else "")
         self.changes.notify()
 
-    async def drained(self) -> None:
-        while not self.idle:
-            await asyncio.sleep(0.05)
+    async def drain(self) -> None:
+        """Having no request is not enough, since one may be on its way."""
+        self._draining = True
+        self.changes.notify()
+        while self._routers:
+            await self.changes.wait()

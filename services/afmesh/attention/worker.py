@@ -187,8 +187,8 @@ async def serve_until_drained(
 ) -> None:
     """After `stop`, routers send no more. What is unfinished at the deadline, they continue elsewhere."""
     await first_of(stop.wait(), failure())
-    worker.mesh.announce(state="draining")
-    await first_of(service.drained(), asyncio.sleep(DRAIN_SECONDS), failure())
+    draining = asyncio.gather(worker.mesh.announce_draining(), service.drain())
+    await first_of(draining, asyncio.sleep(DRAIN_SECONDS), failure())
 
 
 async def run(

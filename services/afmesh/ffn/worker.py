@@ -125,7 +125,7 @@ class FfnWorker:
         mesh, began = self._mesh, time.monotonic()
         if mesh.me.state == "loading":
             return
-        mesh.announce(state="draining", moving_to=None)
+        await mesh.announce_draining()
         shard, deadline = self._shard, began + DRAIN_SECONDS
         log.info("draining: serving until another worker has taken over %s. A second signal ends this at once", shard)
         while not self._service.idle or (mesh.members("attention") and not self._dispensable()):

@@ -62,6 +62,14 @@ class WorkerStream:
         self._unacknowledged: set[int] = set()  # ids that have gone out since the worker's latest report
         self._pending = asyncio.Event()
 
+    @property
+    def draining(self) -> bool:
+        return self.member.state == "draining" or bool(self.status and self.status.draining)
+
+    @property
+    def _drained(self) -> bool:
+        return self.draining and not self.listeners
+
     def cost(self, prefixes: Sequence[int]) -> float:
         """Its load in requests, less an discount for the part of the prompt that it has probably cached."""
         cached = _PREFIX_BLOCK * sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, prefixes))
@@ -90,8 +98,8 @@ class WorkerStream:
         return request_id not in self._submits and request_id not in self._unacknowledged
 
     async def write(self, call: "grpc.aio.StreamStreamCall[pb.Commands, pb.Report]") -> None:
-        while True:
-            await self._pending.wait()
+        """Returns once a draining worker has none of this router's requests."""
+        while await self._pending.wait() and not self._drained:
             commands, size = pb.Commands(cancel=self._cancels), 0
             while self._queue and len(commands.submit) < _SUBMITS_PER_MESSAGE:
                 size += self._submits[self._queue.peek()].pictures.ByteSize()
@@ -110,6 +118,8 @@ class WorkerStream:
             if listener := (self.listeners.pop if output.end else self.listeners.get)(output.id, None):
                 listener.on_output(output)
         self.status, self._other_requests = report.status, max(report.status.requests - len(self.listeners), 0)
+        if self._drained:
+            self._pending.set()
 
 
 class Workers:
@@ -118,6 +128,7 @@ class Workers:
     def __init__(self, mesh: Membership) -> None:
         self._mesh = mesh
         self._streams: dict[str, WorkerStream] = {}
+        self._let_go: set[str] = set()  # drained workers that the view, which may be old, still has
         self._undelivered: WeakKeyDictionary[Listener, int] = WeakKeyDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         self.changes = Changes()  # in who can serve
@@ -127,10 +138,11 @@ class Workers:
     async def run(self) -> None:
         while True:
             self.engines |= {member.engine for member in self._mesh.members("attention")}
+            self._let_go &= {member.id for member in self._mesh.members("attention")}
             for member in self._mesh.members("attention", "ready", "draining"):
                 if member.id in self._streams:
                     self._streams[member.id].member = member
-                elif member.state == "ready":
+                elif member.state == "ready" and member.id not in self._let_go:
                     self._streams[member.id] = WorkerStream(member)
                     task = asyncio.create_task(self._run_stream(self._streams[member.id]))
                     self._tasks.add(task)
@@ -158,8 +170,9 @@ class Workers:
             reason = str(error.details()) if isinstance(error, grpc.aio.AioRpcError) else "it does not answer"
         finally:
             del self._streams[stream.member.id]
-            orderly = stream.member.state == "draining"
-            if not orderly:
+            if orderly := stream.draining:
+                self._let_go.add(stream.member.id)
+            else:
                 log.warning("lost %s, with %d requests: %s", stream.member.id, len(stream.listeners), reason)
             listeners, stream.listeners = stream.listeners, {}
             for request_id, listener in listeners.items():
@@ -177,7 +190,7 @@ class Workers:
 
     def _serving(self, engine: str, excluded: Collection[str] = ()) -> list[WorkerStream]:
         streams = (s for s in self._streams.values() if engine in ("", s.member.engine) and s.member.id not in excluded)
-        return [s for s in streams if s.status and not s.status.blocked and s.member.state == "ready"]
+        return [s for s in streams if s.status and not s.status.blocked and not s.draining]
 
     async def expand(self, pictures: pb.Pictures, recovery_timeout: float) -> list[int]:
         """Only a worker has the model's processor, which knows how many tokens a picture takes."""
