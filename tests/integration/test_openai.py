@@ -201,6 +201,12 @@ def test_what_a_chat_cannot_do_has_its_own_code(mesh, field):
 
 
 @pytest.mark.usefixtures("shared")
+def test_a_client_that_splits_lines_as_python_does_gets_whole_events(mesh):
+    text = "a\x85b\u2028c\u2029d"
+    assert "".join(event["choices"][0]["text"] for event in mesh.events(text, 1, echo=True)).startswith(text)
+
+
+@pytest.mark.usefixtures("shared")
 def test_an_oversized_body_gets_a_413(mesh):
     assert mesh.http.post("/v1/completions", content=iter([b" " * (1 << 20)] * 17)).status_code == 413
 

@@ -33,7 +33,8 @@ class Responder(Protocol):
 
 
 def server_sent_event(data: Json, name: str = "") -> bytes:
-    event = b"data: %b\n\n" % to_json(data)
+    """In ASCII, since some clients, as httpx does, also end a line at U+0085, U+2028 and U+2029."""
+    event = b"data: %b\n\n" % to_json(data, ensure_ascii=True)
     return b"event: %b\n%b" % (name.encode(), event) if name else event
 
 
