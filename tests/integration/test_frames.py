@@ -1,8 +1,12 @@
 """Frames between the two sidecars, both in this process, over real UCX."""
 
+import asyncio
 import contextlib
 import os
 import select
+import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -22,6 +26,8 @@ from afmesh.spec.source import ModelSource
 from afmesh.transport.inbound import Graphs, Inbound
 from afmesh.transport.outbound import Outbound
 from afmesh.transport.sidecar import LinkFailed
+from afmesh.v1.ffn_pb2 import LinkRequest
+from support import dying_sender
 from support.mesh import wait_until
 from support.programs import TRANSPORTS
 
@@ -193,6 +199,22 @@ def test_a_link_that_was_overtaken_is_refused(ends):
         ends.near.connect(slots, 0, accept)
     ends.open(0)
     ends.step(0, 1, CAPACITY), ends.step(1, 1, CAPACITY)
+
+
+@pytest.mark.parametrize("transport", ["shm"], indirect=True)
+def test_a_loop_fails_if_a_peer_dies_in_the_middle_of_a_message_and_so_blocks_all_others(ends):
+    ends.open(0)
+    command = [sys.executable, "-P", dying_sender.__file__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        link, accept = ends.far.accept(LinkRequest.FromString(bytes.fromhex(peer.stdout.readline())), False)
+        ends.kept.append(link)
+        peer.communicate(accept.SerializeToString().hex(), 60)
+    assert peer.returncode == -signal.SIGSEGV
+    ends.near.begin(0, 1, b"", True)
+    ends.near.ring(0, label(1, 2), [1])
+    assert not select.select([ends.far_fd], [], [], 1)[0], "UCX now gets past such a message"
+    with pytest.raises(RuntimeError, match="in the middle of a message"):
+        asyncio.run(asyncio.wait_for(ends.far.watch(), 30))
 
 
 @pytest.mark.parametrize("spins", [False, True])

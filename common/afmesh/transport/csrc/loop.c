@@ -16,6 +16,8 @@
 // A CPU worker must be told to: it might take the core from the peer that it waits for.
 #define SPIN_SECONDS 0.02
 #define YIELD_SECONDS 0.0005 // after which a spinning thread offers its core to others
+#define JAM_SECONDS 5.0      // longer than it takes to give a frozen peer up
+#define TURN_SECONDS 0.05    // the most that one turn counts toward that, since this process may have been frozen
 
 double clock_now(void) {
     struct timespec now;
@@ -65,6 +67,20 @@ static void sleep_until(Loop *loop, double deadline, double now) {
     loop->asleep_until = 0;
 }
 
+// UCX has one queue in shared memory for all senders, and reads it in order. One that dies between taking a place in it
+// and filling that blocks it for ever: UCX then will not sleep, and yet delivers nothing. Only a new worker mends that.
+static void check_jam(Loop *loop, ucs_status_t armed, bool progressed, double seconds) {
+    if (progressed || armed == UCS_OK) loop->jammed = 0;
+    if (armed != UCS_ERR_BUSY) return;
+    loop->jammed += fmin(seconds, TURN_SECONDS);
+    // A send that waits for room in a slow peer's queue looks the same.
+    for (Link *link = loop->links; link < loop->links + loop->links_used; link++)
+        if (link->state != FAILED && link->users > 1) loop->jammed = 0;
+    if (loop->jammed < JAM_SECONDS || *loop->error) return;
+    snprintf(loop->error, TEXT, "UCX is blocked, as by a peer that died or froze in the middle of a message");
+    raise_fd(loop->setup.news_fd);
+}
+
 static void *run(void *argument) {
     Loop *loop = argument;
     const Cuda *cuda = &loop->setup.cuda;
@@ -72,13 +88,17 @@ static void *run(void *argument) {
     prctl(PR_SET_TIMERSLACK, 1000); // nanoseconds. The policy's holds are shorter than the usual slack
     pthread_mutex_lock(&loop->mutex);
     if (cuda->context) cuda_ok(loop, cuda->set_context(cuda->context), "taking the GPU");
+    double before = clock_now();
     while (!loop->stopping) {
         loop->unfinished = false;
         bool progressed = loop->ucp_worker_progress(loop->setup.worker);
         close_failed_endpoints(loop);
         double deadline = loop->role->turn(loop), now = clock_now(), quiet = now - loop->last_active;
         bool busy = progressed || loop->unfinished || loop->closing || (loop->spins && quiet < SPIN_SECONDS);
-        if (!busy && loop->ucp_worker_arm(loop->setup.worker) == UCS_OK) {
+        ucs_status_t armed = busy ? UCS_INPROGRESS : loop->ucp_worker_arm(loop->setup.worker);
+        check_jam(loop, armed, progressed, now - before);
+        before = now;
+        if (armed == UCS_OK) {
             sleep_until(loop, deadline, now);
         } else if (loop->callers || quiet > (loop->spins ? YIELD_SECONDS : 0)) {
             pthread_mutex_unlock(&loop->mutex);

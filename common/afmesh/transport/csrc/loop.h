@@ -211,6 +211,7 @@ struct Loop {
     bool unfinished;     // UCX has work that only the thread will drive on
     bool unflushed;      // rows have landed in GPU memory
     bool closing;        // some failed link still has its endpoint
+    double jammed;       // the seconds for which UCX has neither delivered nor slept
     double last_active;  // when a bell last came or left
     double asleep_until; // zero while awake
     char error[TEXT];
