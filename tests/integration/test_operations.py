@@ -107,7 +107,8 @@ def test_a_damaged_model_is_refused(checkpoint, tmp_path):
     assert "has no model.safetensors" in refusal("serve", folder, "--port", 0)
     (folder / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
     assert "GPT2LMHeadModel is not supported" in refusal("serve", folder, "--port", 0)
-    assert "absent is not a folder, nor a name" in refusal("serve", tmp_path / "absent", "--port", 0)
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert "absent is not a folder, nor a name" in refusal("serve", tmp_path / "absent", "--port", 0, env=offline)
 
 
 def test_flags_come_from_the_environment_too_and_only_workers_load_torch(model):

@@ -148,12 +148,13 @@ class Membership:
     async def announce_draining(self) -> None:
         """Gives the news a moment to get round. A member that left before that would seem to have died."""
         self.announce(state="draining", moving_to=None)
+
+        def unheard() -> str:
+            heard = any(member.id == self.me.id for member in self.members(self.me.role, "draining"))
+            return "" if heard or self.registry_lost else "the registry to pass the news on"
+
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_NEWS_SECONDS):
-                while not self.registry_lost and self.me.id not in (
-                    m.id for m in self.members(self.me.role, "draining")
-                ):
-                    await self.changes.wait()
+            await self.changes.until(unheard, _NEWS_SECONDS)
 
     async def refused(self) -> None:
         """Raises if the registry ever refuses this member: for the weights that it has loaded, or after a restart."""

@@ -201,10 +201,10 @@ class Latent(Attention):
         """Expanding the context costs as much as about 170 tokens save by it, and no graph can do it."""
         return not self.top_k and new >= 256 and new * length >= 1 << 21
 
-    def expanded_flops(self, context: int) -> tuple[int, int]:
-        """Of expanding a context, and of one new token's attention over the result."""
+    def expanded_flops(self, length: int, position: int) -> tuple[int, int]:
+        """Of expanding a context of that length, and of the attention of the token at that position."""
         columns = self.nope_dim + self.value_dim
-        return 2 * context * self.heads * columns * self.rank, 2 * context * self.heads * (columns + self.rope.dim)
+        return 2 * length * self.heads * columns * self.rank, 2 * position * self.heads * (columns + self.rope.dim)
 
 
 @dataclass(frozen=True, kw_only=True)

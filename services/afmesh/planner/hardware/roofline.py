@@ -76,5 +76,5 @@ def expanded_seconds(work: Workload, gpu: Gpu, software: Software, token: Prompt
     mixer = work.spec.attention
     if not (isinstance(mixer, Latent) and work.spec.expands(token.new, token.length)):
         return None
-    expanding, attending = mixer.expanded_flops(token.length)[0], mixer.expanded_flops(round(token.position))[1]
+    expanding, attending = mixer.expanded_flops(token.length, round(token.position))
     return (expanding / token.new / software.linear[2] + attending / software.attention[2]) / (gpu.tflops * 1e12)
