@@ -57,7 +57,8 @@ def beside_vllm(arguments):
             write_checkpoint(folder, config)
         for name, folder, config in zip(arguments.models, folders, configs, strict=True):
             flags = (*flags_for(config, arguments.tokenizer, spare=2), "--gpu-memory-utilization", 0.1)
-            servers = (start(folder, *flags, device="cuda") for start in (serve, unsplit))
+            without_flashinfer = "--gdn-prefill-backend", "triton"
+            servers = serve(folder, *flags, device="cuda"), unsplit(folder, *flags, *without_flashinfer, device="cuda")
             started[name] = [pool.submit(up.enter_context, server) for server in servers]
         failures = {name: own[0].exception() or own[1].exception() for name, own in started.items()}
         print("| Model | Streams | afmesh, split, ms a step | `vllm serve` |\n|---|---|---|---|")

@@ -152,7 +152,7 @@ def time_traffic(model, flags, arguments):
     """The mean times between tokens and to the first, of the requests that met a full server."""
 
     def timed(prompt, output, rate):
-        count = max(round(20 * rate), 14)
+        count = max(round(10 * rate), 14)
         load = {"input_len": prompt, "output_len": output, "request_rate": rate, "num_prompts": count}
         streams = asyncio.run(run_load(BenchConfig(client.url, max_concurrency=count, **load)))
         assert not any(stream.error for stream in streams)

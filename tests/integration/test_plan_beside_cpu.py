@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 
 from afmesh.cli.main import app
 from afmesh.local.config import ServeConfig
-from afmesh.local.sharing import with_gpu_share
+from afmesh.local.sharing import for_streaming, with_gpu_share
 from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.shapes import BesideCpu, Split
 from afmesh.planner.report.commands import commands
 from afmesh.planner.service import build_predictors
+from afmesh.runtime.config import EngineConfig
 from afmesh.spec.footprint import attention_footprint, ffn_footprint
 from afmesh.spec.placement import Placement, gpu_experts
 from afmesh.spec.shards import check_layout
@@ -97,6 +98,12 @@ def test_a_model_that_does_not_fit_gets_the_share_that_serve_would_choose(plan, 
     engine = served(found["commands"][-1]).engine
     assert (engine.microbatches, engine.max_num_seqs) == (1, best["max_num_seqs"])
     assert best["step_ms"] <= 50
+
+
+def test_steps_are_longer_where_experts_stream(plan):
+    budgets = [plan(flags, gib=24)["split"][0]["max_num_batched_tokens"] for flags in ("", "--dtype float16")]
+    assert budgets == [for_streaming(EngineConfig()).max_num_batched_tokens, 2048] == [4096, 2048]
+    assert for_streaming(EngineConfig(max_num_batched_tokens=512)).max_num_batched_tokens == 512
 
 
 def test_people_read_the_share_the_limit_the_hosts_memory_and_what_is_assumed(run):

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -108,11 +109,13 @@ def test_a_mesh_that_streams_gives_transformers_tokens(tmp_path, flags):
     """Its FFN is wide, and has one core, so that the CPU loses on a prompt."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "moe_intermediate_size": 1024, "initializer_range": 0.03}
     model = save_checkpoint("deepseek-v3", tmp_path, **sizes)
-    flags = *SMALL, "--no-mps", "--max-num-seqs", 8, *flags.split()
+    flags = "--dtype", "float32", "--kv-cache-memory-bytes", 32 << 20, "--no-mps", "--max-num-seqs", 8, *flags.split()
     with serve(model, *flags, device="cuda", env={"OMP_NUM_THREADS": "1"}) as client:
         assert_equals_reference(client, model)
         assert float(client.process.wait_for_log(r"experts stream through the GPU .* each (\S+) tokens", 1)[1]) < 8
         assert client.process.wait_for_log("its threads spin", 1)
+        settings = psutil.Process(client.members("attention")[0]["pid"]).environ()
+        assert settings["AFMESH_MAX_NUM_BATCHED_TOKENS"] == "4096"
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="the loop needs a core of its own")

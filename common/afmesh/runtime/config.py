@@ -144,7 +144,11 @@ class EngineConfig:
     )
     max_num_seqs: int = flag(256, "Most sequences that one attention worker runs at once.", min=1, max=4096)
     max_num_batched_tokens: int | None = flag(
-        None, "Most tokens in flight, over all microbatches. Default: 2048 on a GPU, 512 on a CPU.", min=1, max=65536
+        None,
+        "Most tokens in flight, over all microbatches. Default: 2048 on a GPU, or 4096 if `afmesh serve` streams "
+        "experts through it, and 512 on a CPU.",
+        min=1,
+        max=65536,
     )
     gpu_memory_utilization: float = flag(0.92, "Share of a GPU that its workers may use together.", min=0.01, max=1.0)
     kv_cache_memory_bytes: int | None = flag(

@@ -11,6 +11,7 @@ from afmesh.spec.rows import RowFormat
 from afmesh.spec.shards import Shard
 
 USEFUL_TOKENS = 32768  # of KV cache that experts must leave, unless the pool or the context is given
+STREAMED_TOKENS = 4096  # in a step, by default, where each chunk of a prompt takes the experts over the bus
 
 
 class Room(NamedTuple):
@@ -21,6 +22,7 @@ class Room(NamedTuple):
     size: int
     attention: int = 1
     moving: bool = False  # whether experts change places
+    longer_steps: int = 0  # the bytes that attention workers take besides, if experts stream
 
     def _needed(self, experts: int) -> int:
         spec, row, shard = self.spec, self.row, Shard.at(self.spec, 1, 1, 0, range(experts))
@@ -29,6 +31,9 @@ class Room(NamedTuple):
         )
         return own if experts else 0
 
+    def _to_stream(self, workers: int) -> int:
+        return self.longer_steps + workers * streaming_footprint(self.spec, self.row).total
+
     @property
     def can_stream(self) -> bool:
         """A CPU keeps plain float16 in another library's form."""
@@ -36,14 +41,13 @@ class Room(NamedTuple):
 
     def streams_beside(self, experts: int, workers: int = 1) -> bool:
         """Whether so many CPU workers can stream through it, while it holds these of each layer's experts."""
-        needed = self._needed(experts) + workers * streaming_footprint(self.spec, self.row).total
-        return self.can_stream and needed <= self.size
+        return self.can_stream and self._needed(experts) + self._to_stream(workers) <= self.size
 
     def experts(self, streams: bool) -> int:
         """Of each layer. Unless all fit, the room to stream the others comes first."""
         if self._replace(moving=False)._needed(count := self.spec.experts) <= self.size:
             return count
-        kept = streams and self.streams_beside(0) and streaming_footprint(self.spec, self.row).total
+        kept = streams and self.streams_beside(0) and self._to_stream(1)
         return bisect_right(range(1, count), self.size - kept, key=self._needed)
 
 

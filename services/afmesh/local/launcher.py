@@ -17,7 +17,7 @@ from afmesh.local.children import Child
 from afmesh.local.config import ServeConfig
 from afmesh.local.crew import Crew, layout_of
 from afmesh.local.mps import LATE_QUEUES, Mps, mps_queues
-from afmesh.local.sharing import streamers, with_gpu_share
+from afmesh.local.sharing import for_streaming, streamers, with_gpu_share
 from afmesh.membership.client import watch
 from afmesh.runtime import config as settings
 from afmesh.runtime import hardware, logs, network, notices
@@ -96,6 +96,8 @@ class Launcher:
         if streaming and any(hardware.gpu_is_exclusive(gpu.uuid) for gpu in gpus):
             log.warning("the CPU's experts do not stream through the GPU, whose compute mode admits only one process")
             streaming = 0
+        if streaming and attention_gpus:
+            self._config = replace(self._config, engine=for_streaming(config.engine))
         self._crew = Crew(self._config, attention_gpus, ffn_gpus, streaming)
 
         front = replace(config.front, port=_port(self._http), grpc_port=_port(self._grpc))

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from afmesh.local.config import ServeConfig
-from afmesh.runtime.config import LayoutConfig
+from afmesh.runtime.config import EngineConfig, LayoutConfig
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.model import ModelSpec
 from afmesh.spec.placement import gpu_experts
 from afmesh.spec.quantization import converted
 from afmesh.spec.rows import RowFormat
-from afmesh.spec.sharing import Room, attention_bytes
+from afmesh.spec.sharing import STREAMED_TOKENS, Room, attention_bytes
 
 log = logging.getLogger(__name__)
+
+
+def for_streaming(engine: EngineConfig) -> EngineConfig:
+    return replace(engine, max_num_batched_tokens=engine.max_num_batched_tokens or STREAMED_TOKENS)
 
 
 def _room(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]], ranks: int, fp8: bool) -> Room:
@@ -21,8 +25,10 @@ def _room(config: ServeConfig, spec: ModelSpec, memory: Sequence[tuple[int, int]
     engine, layout, spec = config.engine, config.layout, converted(spec, config.model.quantization).as_held(fp8)
     row = RowFormat.of(spec, config.model.dtype, config.model.frame_dtype == "fp8")
     size = min(min(free, int(total * engine.gpu_memory_utilization)) for free, total in memory)
-    size -= ranks * attention_bytes(spec, row, engine, config.model.max_model_len)
-    return Room(spec, row, size, layout.attention, layout.enable_eplb)
+    usual, longer = (
+        ranks * attention_bytes(spec, row, own, config.model.max_model_len) for own in (engine, for_streaming(engine))
+    )
+    return Room(spec, row, size - usual, layout.attention, layout.enable_eplb, longer - usual)
 
 
 def with_gpu_share(

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <poll.h>
 #include <sched.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -40,11 +41,18 @@ void unlock(Loop *loop) {
     if (wake) raise_fd(loop->wake_fd);
 }
 
+// The first error stands, and the worker exits with it.
+__attribute__((format(printf, 2, 3))) static void fail(Loop *loop, const char *format, ...) {
+    if (*loop->error) return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(loop->error, TEXT, format, arguments);
+    va_end(arguments);
+    raise_fd(loop->setup.news_fd);
+}
+
 bool cuda_ok(Loop *loop, int result, const char *what) {
-    if (result && !*loop->error) {
-        snprintf(loop->error, TEXT, "CUDA error %d while %s", result, what);
-        raise_fd(loop->setup.news_fd);
-    }
+    if (result) fail(loop, "CUDA error %d while %s", result, what);
     return !result;
 }
 
@@ -76,9 +84,8 @@ static void check_jam(Loop *loop, ucs_status_t armed, bool progressed, double se
     // A send that waits for room in a slow peer's queue looks the same.
     for (Link *link = loop->links; link < loop->links + loop->links_used; link++)
         if (link->state != FAILED && link->users > 1) loop->jammed = 0;
-    if (loop->jammed < JAM_SECONDS || *loop->error) return;
-    snprintf(loop->error, TEXT, "UCX is blocked, as by a peer that died or froze in the middle of a message");
-    raise_fd(loop->setup.news_fd);
+    if (loop->jammed >= JAM_SECONDS)
+        fail(loop, "UCX is blocked, as by a peer that died or froze in the middle of a message");
 }
 
 static void *run(void *argument) {

@@ -22,7 +22,7 @@ from afmesh.spec.footprint import (
 )
 from afmesh.spec.model import ModelSpec, value_bytes
 from afmesh.spec.shards import Layout, Shard
-from afmesh.spec.sharing import Room, attention_bytes
+from afmesh.spec.sharing import STREAMED_TOKENS, Room, attention_bytes
 
 _DEFAULTS = EngineConfig()
 
@@ -88,14 +88,18 @@ def _shard_with(spec: ModelSpec, experts: int) -> Shard:
 def gpu_room(work: Workload, device: Device, config: PlanConfig) -> Room:
     """As much as `afmesh serve` would find, or less if the sequences that are asked for need a larger pool."""
     spec, sequences = work.as_held(device.has_fp8), config.max_num_seqs or 1
-    engine = EngineConfig(
-        max_num_seqs=config.max_num_seqs or _DEFAULTS.max_num_seqs,
-        max_num_batched_tokens=step_tokens(work, device, BesideCpu(), sequences),
-        kv_cache_dtype=config.kv_cache_dtype,
-    )
-    engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, BesideCpu(), sequences))
-    attention = max(attention_bytes(spec, work.row, own, None) for own in engines)
-    return Room(spec, work.row, int(device.memory_bytes * config.utilization) - attention)
+
+    def attention(shape: BesideCpu) -> int:
+        engine = EngineConfig(
+            max_num_seqs=config.max_num_seqs or _DEFAULTS.max_num_seqs,
+            max_num_batched_tokens=step_tokens(work, device, shape, sequences),
+            kv_cache_dtype=config.kv_cache_dtype,
+        )
+        engines = engine, replace(engine, kv_cache_memory_bytes=pool_bytes(work, device, shape, sequences))
+        return max(attention_bytes(spec, work.row, own, None) for own in engines)
+
+    usual, longer = attention(BesideCpu()), attention(BesideCpu(least_tokens=STREAMED_TOKENS))
+    return Room(spec, work.row, int(device.memory_bytes * config.utilization) - usual, longer_steps=longer - usual)
 
 
 def beside_cpu_memory(work: Workload, device: Device, shape: BesideCpu) -> list[DeviceMemory]:

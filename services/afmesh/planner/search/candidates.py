@@ -14,6 +14,7 @@ from afmesh.planner.workload import Workload
 from afmesh.runtime.config import LayoutConfig
 from afmesh.spec.placement import gpu_experts
 from afmesh.spec.shards import check_layout, layout_limits
+from afmesh.spec.sharing import STREAMED_TOKENS
 
 _MAX_SHARDS = 64  # in a layer
 _TP = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -80,7 +81,8 @@ def _beside_cpu(work: Workload, cluster: Cluster, config: PlanConfig) -> list[Sp
         count = gpu_experts(spec, share) if share else 0
     elif (count := room.experts(streams=True)) == spec.experts:
         return []
-    return [BesideCpu(gpu_experts=count, streams=room.streams_beside(count))]
+    streams = room.streams_beside(count)
+    return [BesideCpu(gpu_experts=count, streams=streams, least_tokens=streams * STREAMED_TOKENS)]
 
 
 def _layouts(work: Workload, cluster: Cluster, config: PlanConfig, gpus: int, meshes: int) -> Iterator[Split]:
