@@ -1,6 +1,7 @@
 """On a GPU too, every family and every kind of link gives transformers' tokens and logprobs."""
 
 import pytest
+import torch
 
 from support.agreement import SMALL, assert_equals_reference, error_of_transformers_in_bfloat16, logprob_errors
 from support.checkpoints import FAMILIES
@@ -34,6 +35,15 @@ def test_on_the_gpu(checkpoint, family, flags, link):
         assert link is None or client.process.wait_for_log(f"reaches shard .* by .*{link}", 1)
         graphs = "--enforce-eager" not in flags and "--attention-device cpu" not in flags
         assert (client.metrics()["attention_graph_steps_total"] > 0) == graphs
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "glm5"])
+def test_kernels_compile_before_the_pools_size_is_known(checkpoint, family):
+    share = (8 << 30) / torch.cuda.get_device_properties(0).total_memory
+    flags = "--dtype", "float32", "--max-num-batched-tokens", 48, "--max-num-seqs", 4, "--gpu-memory-utilization", share
+    with serve(checkpoint(family), *flags, device="cuda") as client:
+        assert_equals_reference(client, checkpoint(family))
+        assert client.process.wait_for_log(r"(?s)attention +compiled the kernels.*KV pool:", 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -18,6 +18,7 @@ from afmesh.attention.runner.runner import AnyRoute, Runner
 from afmesh.attention.sampling.grammars import Grammars
 from afmesh.attention.scheduler.scheduler import Scheduler
 from afmesh.attention.service import AttentionService
+from afmesh.kernels.types import PAGE
 from afmesh.membership.client import uses_gpu
 from afmesh.models.decoder import Decoder
 from afmesh.models.ffn import FfnShard
@@ -26,7 +27,7 @@ from afmesh.runtime import telemetry
 from afmesh.runtime.config import AccessConfig, Device, EngineConfig, WorkerConfig
 from afmesh.runtime.lifecycle import DRAIN_SECONDS, first_of, unless_stopped
 from afmesh.spec.footprint import attention_footprint, colocated_footprint
-from afmesh.spec.pools import seats_for
+from afmesh.spec.pools import CacheBytes, Pools, seats_for
 from afmesh.v1.attention_pb2_grpc import add_AttentionServicer_to_server
 from afmesh.v1.monitor_pb2 import Measurements
 from afmesh.worker.base import Worker
@@ -67,26 +68,30 @@ class AttentionWorker:
         await worker.prove_weights("attention")
 
         kv_dtype = worker.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        size, asked = await self._pool_bytes(), self._mesh.config.max_model_len
-        pools, max_length = sizing.fit_pool(spec, kv_dtype, size, asked, config.max_num_seqs, self._tokens)
-        cache = await worker.load(lambda: KvCache.allocate(spec, pools, max_length, kv_dtype, worker.device))
-        sequences = min(config.max_num_seqs, seats_for(pools.bounded)) if cache.recurrent else config.max_num_seqs
-        lanes = self._microbatches()
+        lanes, asked = self._microbatches(), self._mesh.config.max_model_len
         self._mesh.announce(microbatches=lanes)
         budget = max(self._tokens // lanes, 1)
+        routes = await worker.load(lambda: self._routes(lanes, budget))
 
-        def make_runners() -> list[Runner]:
-            seats = -(-sequences // lanes)
-            runners = [
-                Runner(decoder, cache, route, budget, seats, worker.graphs, trace_layers=config.trace_layers)
-                for route in self._routes(lanes, budget)
+        def make_runners(pools: Pools, length: int, sequences: int, graphs: bool) -> list[Runner]:
+            cache, seats = KvCache.allocate(spec, pools, length, kv_dtype, worker.device), -(-sequences // lanes)
+            return [
+                Runner(decoder, cache, own, budget, seats, graphs, trace_layers=config.trace_layers) for own in routes
             ]
-            if worker.on_gpu:
-                _warm_up(runners, worker.graphs)
-            return runners
 
-        runners = await worker.load(make_runners)
-        manager = KvManager(pools, config.enable_prefix_caching, cache.window)
+        costs, sequences = CacheBytes.of(spec, kv_dtype), config.max_num_seqs
+        if worker.on_gpu and not (config.kv_cache_memory_bytes or self._colocated):
+            # The pool's size is known only once the FFN has loaded. Meanwhile the kernels compile, on the least pool.
+            least, length = costs.divide(costs.least(PAGE), 1, budget, PAGE), asked or spec.max_positions
+            await worker.load(lambda: _warm_up(make_runners(least, length, sequences, False), "compiled the kernels"))
+        size = await self._pool_bytes()
+        pools, max_length = sizing.fit_pool(spec, kv_dtype, size, asked, sequences, self._tokens)
+        sequences = min(sequences, seats_for(pools.bounded)) if costs.recurrent else sequences
+        runners = await worker.load(lambda: make_runners(pools, max_length, sequences, worker.graphs))
+        if worker.on_gpu:
+            done = "captured the CUDA graphs" if worker.graphs else "warmed up to run eagerly"
+            await worker.load(lambda: _warm_up(runners, done))
+        manager = KvManager(pools, config.enable_prefix_caching, costs.window)
         scheduler = Scheduler(manager, lanes, sequences, budget, spec.token_weight)
         blocked = self._pool.missing if self._pool else lambda: ""
         service = self.service = AttentionService(
@@ -173,13 +178,12 @@ class AttentionWorker:
         await first_of(self._worker.failure(), *map(asyncio.shield, self._tasks))
 
 
-def _warm_up(runners: list[Runner], graphs: bool) -> None:
+def _warm_up(runners: list[Runner], done: str) -> None:
     start = time.monotonic()
     torch.cuda.synchronize()  # each lane has a stream of its own
     for runner in runners:
         runner.warm_up()
-    then = "captured the CUDA graphs" if graphs else "will run eagerly"
-    log.info("compiled the kernels in %.1f s, and %s", time.monotonic() - start, then)
+    log.info("%s in %.1f s", done, time.monotonic() - start)
 
 
 async def serve_until_drained(
