@@ -54,6 +54,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a family's small random checkpoint."""
@@ -108,7 +113,6 @@ def vision_model(tmp_path_factory):
 @pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
 def dtype(request):
     """For a test of kernels."""
-    torch.manual_seed(0)
     return request.param
 
 
