@@ -1,11 +1,12 @@
 """How well `afmesh plan` predicts: against real meshes on this machine, and against Step-3's system report.
 
-make benchmark ARGS="plan [--device cpu|cuda] [--keep FOLDER] [--tokenizer NAME] [PART ...]"
+make benchmark ARGS="plan [--device cpu|cuda] [--gpu NAME] [--keep FOLDER] [--tokenizer NAME] [PART ...]"
 
 `constants` calibrates, and prints the hosts' times as planner/hardware/software.py has them. `meshes` calibrates, and
 then times meshes that the calibration never ran, in decode; `traffic` does so while requests keep coming. Timings
 that are in FOLDER already, such as its calibration.json, are not taken again, so a change to the planner can be judged
-without the machine. `report`, `scale` and `where` only predict.
+without the machine.
+`report`, `scale` and `where` only predict. With --gpu, meshes are predicted from that data sheet.
 """
 
 import argparse
@@ -108,9 +109,10 @@ def time_mesh(model, flags, arguments):
 def calibrate(arguments):
     """Returns the model, and the flags that plan with its calibration."""
     model = shape_folder(GPU_LAYERS) if arguments.device == "cuda" else GRANITE
+    if arguments.gpu:
+        return model, f"--gpu {arguments.gpu} --gpus 1 --tpot-ms 10000"
     flags = f"--calibration {shlex.quote(str(arguments.calibration))} --gpus 1 --tpot-ms 10000"
     if not arguments.calibration.exists():
-        arguments.keep.mkdir(exist_ok=True)
         plan(model, f"{flags} --context {LOADS[arguments.device][0]} --calibrate --device {arguments.device}")
     return model, flags
 
@@ -241,12 +243,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", choices=list(MESHES), default="cuda")
+    parser.add_argument("--gpu")
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
     arguments.keep = arguments.keep or Path(tempfile.mkdtemp(prefix="afmesh-plan-"))
+    if arguments.gpu and "constants" in arguments.parts:
+        parser.error("constants come from a calibration, which --gpu replaces")
+    arguments.keep.mkdir(exist_ok=True)
     arguments.calibration = arguments.keep / "calibration.json"
     for name in arguments.parts:
         parts[name](arguments)

@@ -19,6 +19,8 @@ from afmesh.spec.pools import Pools
 from benchmarks.shapes import DEEPSEEK_V3, GPT_OSS_20B, LATENT, QWEN3_5_35B_A3B, QWEN3_30B_A3B
 from support.plans import SHORT, plan, run, started, write_config
 
+ONE_H200 = "--gpu h200 --gpus 1 --attention 1 --microbatches 1"
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -78,32 +80,31 @@ def test_prompts_take_a_share_of_both_sides_in_every_layout(model):
 
 
 @pytest.mark.parametrize(
-    ("flags", "figure", "measured"),
-    [
-        ("--max-num-seqs 1 --input-len 16384", "ttft_ms", 396),
-        ("--max-num-seqs 1 --input-len 0 --context 930", "step_ms", 2.57),
-        ("--max-num-seqs 16 --input-len 0 --context 930", "step_ms", 11.54),
-        ("--max-num-seqs 128 --input-len 0 --context 930", "step_ms", 19.30),
-    ],
-)
-def test_an_h200_takes_what_was_measured(tmp_path, flags, figure, measured):
-    alone = "--gpu h200 --colocated --attention 1 --max-num-batched-tokens 8192"
-    found = plan(write_config(tmp_path, QWEN3_30B_A3B), f"{flags} {alone}")
-    assert found["colocated"][0][figure] == pytest.approx(measured, rel=0.15)
-
-
-@pytest.mark.parametrize(
     ("shape", "flags", "figure", "measured"),
     [
-        (LATENT, "--input-len 16384", "ttft_ms", 296),
-        (GPT_OSS_20B, "--input-len 0 --context 1024", "step_ms", 2.79),
-        (QWEN3_5_35B_A3B, "--input-len 0 --context 1024", "step_ms", 3.33),
+        (QWEN3_30B_A3B, "--max-num-seqs 1 --input-len 32", "ttft_ms", 22.0),
+        (QWEN3_30B_A3B, "--max-num-seqs 1 --input-len 16384", "ttft_ms", 410),
+        (QWEN3_30B_A3B, "--max-num-seqs 1 --input-len 0 --context 930", "step_ms", 3.47),
+        (QWEN3_30B_A3B, "--max-num-seqs 16 --input-len 0 --context 930", "step_ms", 13.05),
+        (QWEN3_30B_A3B, "--max-num-seqs 128 --input-len 0 --context 930", "step_ms", 20.48),
+        (QWEN3_30B_A3B, "--max-num-seqs 1 --input-len 0 --context 1024 --colocated", "step_ms", 2.50),
+        (QWEN3_30B_A3B, "--max-num-seqs 64 --input-len 0 --context 1024 --colocated", "step_ms", 17.27),
+        (LATENT, "--max-num-seqs 1 --input-len 16384", "ttft_ms", 295),
+        (GPT_OSS_20B, "--max-num-seqs 1 --input-len 0 --context 1024", "step_ms", 2.76),
+        (QWEN3_5_35B_A3B, "--max-num-seqs 1 --input-len 0 --context 1024", "step_ms", 3.17),
     ],
 )
-def test_a_split_on_an_h200_takes_what_was_measured_for_other_mixers(tmp_path, shape, flags, figure, measured):
-    alone = "--gpu h200 --gpus 1 --attention 1 --microbatches 1 --max-num-seqs 1 --max-num-batched-tokens 8192"
-    found = plan(write_config(tmp_path, shape), f"{flags} {alone}")
-    assert found["split"][0][figure] == pytest.approx(measured, rel=0.15)
+def test_an_h200_takes_what_was_measured(tmp_path, shape, flags, figure, measured):
+    found = plan(write_config(tmp_path, shape), f"{flags} {ONE_H200} --max-num-batched-tokens 8192")
+    assert (found["split"] or found["colocated"])[0][figure] == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(("rate", "step", "first"), [(8, 3.42, 28.5), (20, 7.12, 39.8)])
+def test_an_h200_takes_what_was_measured_while_requests_keep_coming(tmp_path, rate, step, first):
+    load = f"--input-len 2048 --output-len 256 --request-rate {rate} --max-num-seqs 128 --max-num-batched-tokens 2048"
+    found = plan(write_config(tmp_path, QWEN3_30B_A3B | {"num_hidden_layers": 16}), f"{load} {ONE_H200}")
+    times = found["split"][0]["at_rate"]
+    assert (times["step_ms"], times["ttft_ms"]) == pytest.approx((step, first), rel=0.15)
 
 
 def test_only_the_chunks_that_the_engine_expands_save_arithmetic_and_lose_their_graph(tmp_path):

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from afmesh.planner.deployment.shapes import Shape, SteadyState
 from afmesh.planner.hardware.cluster import Device
+from afmesh.planner.hardware.software import REQUEST_SECONDS, ROUTER_TOKENS_PER_S
 from afmesh.planner.workload import Workload
 from afmesh.runtime.config import EngineConfig
 from afmesh.spec.sizes import MAX_ROWS, chunk_within
@@ -76,9 +77,10 @@ class Mix:
         others = max(self.places * self.share - self.arrivals * self.chunks, 0.0)
         seen = min(others / (self.arrivals * (output - 1)), self.share) if output > 1 else 0.0
         between = plain.step + seen * (mixed.step - plain.step)
+        way = REQUEST_SECONDS + self.places / ROUTER_TOKENS_PER_S  # a first token is the last of its step's
         return mean._replace(
             step=between,
-            first_token=self._wait(mean.step, mixed.step) + self.chunks * mixed.step,
+            first_token=way + self._wait(mean.step, mixed.step) + self.chunks * mixed.step,
             duty=self.arrivals * output / mean.step * between / self.places,
         )
 

@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 
 from afmesh.planner.hardware.timings import Hop, HostTimes
 
+ROUTER_TOKENS_PER_S = 19_000  # as benchmarks.router measures it
+# A request's way in and its first token's way out: what a short prompt took beyond its step, on idle H200s.
+REQUEST_SECONDS = 6e-3
+
 
 @dataclass(frozen=True)
 class Software:

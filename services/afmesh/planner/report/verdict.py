@@ -2,12 +2,12 @@
 
 from afmesh.planner.deployment.memory import host_memory_bytes
 from afmesh.planner.deployment.shapes import BesideCpu, Colocated, Prediction, Split
+from afmesh.planner.hardware.software import ROUTER_TOKENS_PER_S
 from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.report.commands import commands, needed_utilization
 from afmesh.planner.search.best_first import SearchResult
 from afmesh.planner.search.demand import AtRate
 
-_ROUTER_TOKENS_PER_S = 19_000  # as benchmarks.router measures it
 _FFN_LIMITS = {
     "cpu_bandwidth": "the CPU's memory bandwidth",
     "cpu_arithmetic": "the CPU's arithmetic",
@@ -123,9 +123,9 @@ def notes(predictor: Predictor, started: Prediction | None, replicated: SearchRe
         lines.append("There are more workers than devices, so they share.")
     if idle := predictor.gpus - started.copies * started.shape.gpus:
         lines.append(f"The commands below leave {idle} of the GPUs idle, and the figures count those too.")
-    if (rate := started.tokens_per_s / started.copies) > _ROUTER_TOKENS_PER_S and isinstance(started.shape, Split):
+    if (rate := started.tokens_per_s / started.copies) > ROUTER_TOKENS_PER_S and isinstance(started.shape, Split):
         lines.append(
-            f"A mesh would make {rate:,.0f} tokens/s, and one router streams about {_ROUTER_TOKENS_PER_S:,} as single "
+            f"A mesh would make {rate:,.0f} tokens/s, and one router streams about {ROUTER_TOKENS_PER_S:,} as single "
             "events. The figures assume enough routers."
         )
     return lines
