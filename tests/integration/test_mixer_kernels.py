@@ -49,7 +49,6 @@ def delta_inputs(tokens, heads, key_heads, key_dim, value_dim, dtype):
 
 
 def test_the_delta_rule_in_chunks_is_the_rule_token_by_token():
-    torch.manual_seed(0)
     mixed, gates, rates = delta_inputs(150, 4, 2, 8, 6, torch.float32)
     states = randn(4, 4, 6, 8)
     state, answers = states[3].double(), []

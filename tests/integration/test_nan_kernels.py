@@ -20,7 +20,6 @@ TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture(params=[Kernels, PanelKernels, TritonKernels])
 def kernels(request):
-    torch.manual_seed(0)
     with torch.device(TRITON_DEVICE if request.param is TritonKernels else "cpu"):
         yield request.param()
 
