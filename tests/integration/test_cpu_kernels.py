@@ -22,6 +22,8 @@ from support.paging import paged_batch, poison_unwritten
 
 CPU = torch.device("cpu")
 OLDER = {"avx2": "cc -mno-avx512f", "sse": "cc -mno-avx"} if platform.machine() == "x86_64" else {}
+if "avx512_vnni" in Path("/proc/cpuinfo").read_text():
+    OLDER["avx512"] = "cc -mno-avx512vnni"
 
 
 @pytest.fixture(scope="module", params=["native", *OLDER, "onednn"])

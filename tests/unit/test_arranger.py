@@ -204,6 +204,13 @@ def test_beside_a_cpu_each_worker_is_told_its_shard():
     assert (crew.gpu_processes, crew.shares_gpus) == (2, True)
 
 
+@pytest.mark.parametrize(("cores", "threads"), [(2, 1), (8, 6), (16, 13)])
+def test_a_cpus_threads_leave_cores_to_those_that_spin(monkeypatch, cores, threads):
+    monkeypatch.setattr("afmesh.runtime.hardware.usable_cores", lambda: cores)
+    assert [hand.threads for hand in Crew(serving(), [GPU], []).hands("ffn")] == [threads]
+    assert [hand.threads for hand in Crew(serving(), [], []).hands("ffn")] == [cores]
+
+
 def test_a_worker_is_stopped_only_when_no_sender_can_need_it():
     crew, pids = Crew(serving(), [], []), [10, 11]
 

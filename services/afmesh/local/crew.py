@@ -14,6 +14,8 @@ from afmesh.runtime.hardware import Gpu
 from afmesh.spec.placement import Placement
 from afmesh.v1.registry_pb2 import MeshConfig, MeshView
 
+_MANY_CORES = 12  # of which one thread more adds less than its being preempted costs
+
 
 class Hand(NamedTuple):
     """One worker."""
@@ -67,6 +69,7 @@ class Crew:
         engine = self.config.engine
         # Each GPU worker spins on a core, and the router needs one. A preempted compute thread stalls its whole pool.
         cores = hardware.usable_cores() - (self.gpu_processes + 1 if self.gpu_processes else 0)
+        cores -= bool(self.gpu_processes) and cores >= _MANY_CORES  # a CPU worker's loop spins beside them
         cores -= self.config.layout.attention if engine.engine == "vllm" else 0  # its scheduler spins too
         microbatches = max(engine.microbatches or 1, engine.pipeline_parallel_size)
         threads = hardware.cpu_threads(cores, *self._processes(on_gpu=False), microbatches)[role == "ffn"]

@@ -8,7 +8,7 @@
 #include "vectors.h"
 
 enum { HUGE_PAGE = 2 << 20 };
-enum { FEW = 64 }; /* rows that one thread activates sooner than several */
+enum { FEW = 64 }; /* tokens that one thread copies sooner than several */
 
 void sum_choices(int64_t tokens, int64_t choices, int64_t width, const float *parts, const int32_t *chosen,
                  int64_t pitch, float *out); /* rowwise.c's */
@@ -25,7 +25,7 @@ static void *claim(size_t bytes) {
 int64_t linear(int64_t threads, const Matrix *matrix, int64_t rows, int64_t n, int64_t k, const float *x, float *out) {
     float *scratch = claim(rows * room_for(k) * sizeof *scratch);
     if (!scratch) return 0;
-    multiply(threads, matrix, &rows, 1, n, k, x, NULL, out, NULL, scratch);
+    multiply(threads, matrix, &rows, 1, n, k, x, NULL, out, NULL, scratch, NULL, NULL);
     free(scratch);
     return 1;
 }
@@ -80,10 +80,9 @@ int64_t experts(float slope, float cubic, float limit, float shift, int64_t thre
             const int64_t row = places[chosen[pair]]++;
             pairs[row] = pair, sources[row] = pair / top_k;
         }
-    multiply(threads, gate_up, counts, groups, 2 * width, hidden, x, sources, both, NULL, scratch);
+    multiply(threads, gate_up, counts, groups, 2 * width, hidden, x, sources, both, NULL, scratch, NULL, NULL);
     const Activation job = {slope, cubic, limit, shift, both, gate_up_bias, weights, chosen, pairs, width, inner};
-    share_out(rows > FEW ? threads : 1, activate, &job, rows, 0);
-    multiply(threads, down, counts, groups, hidden, width, inner, NULL, out, pairs, scratch);
+    multiply(threads, down, counts, groups, hidden, width, inner, NULL, out, pairs, scratch, activate, &job);
     for (const int64_t *pair = pairs; down_bias && pair < pairs + rows; pair++)
         for (int64_t i = 0; i < hidden; i++)
             out[*pair * hidden + i] += down_bias[chosen[*pair] * hidden + i] * weights[*pair];

@@ -25,7 +25,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 /* A row's inputs in one span. A short one lacks the second half of `limbs`. */
 typedef struct __attribute__((may_alias)) {
     float unit, sum;
-    uint32_t starts[LIMBS];           /* two sums of 16 bits, which take the codes' middle off */
+    uint32_t starts[LIMBS];           /* a word of Sums, which takes the codes' middle off */
     uint32_t limbs[SPAN / 4][LIMBS];  /* inputs 0, 2, 4 and 6, then 1, 3, 5 and 7, and so on */
 } Span;
 
@@ -51,14 +51,32 @@ INLINE Bytes look_up(Bytes codes) {
 #endif
 }
 
-/* Multiplies each word's bytes by the four signed ones, and adds neighbours. */
-INLINE Halves multiply_bytes(Bytes values, uint32_t four) {
+/* A column's products add up in its word: as one sum with VNNI, and otherwise as two of 16 bits. Those may wrap on the
+ * way, as what they end at fits.
+ */
+#if defined(__AVX512VNNI__)
+typedef Words Sums;
+
+INLINE uint32_t start_at(int16_t first, int16_t second) { return first + second; }
+
+/* Multiplies each word's bytes by the four signed ones. */
+INLINE Sums add_products(Sums sums, Bytes values, uint32_t four) {
+    return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)values, _mm512_set1_epi32(four));
+}
+
+INLINE Words worth(Sums sums, int limb) { return sums << 8 * limb; }
+#else
+typedef Halves Sums;
+
+INLINE uint32_t start_at(int16_t first, int16_t second) { return (uint16_t)first | (uint32_t)second << 16; }
+
+INLINE Sums add_products(Sums sums, Bytes values, uint32_t four) {
     const Words inputs = (Words){0} + four;
 #if defined(X86)
-    return (Halves)X86(maddubs_epi16, values, inputs);
+    return sums + (Halves)X86(maddubs_epi16, values, inputs);
 #else
     const Shorts even = (Shorts)((Halves)inputs << 8) >> 8, odd = (Shorts)inputs >> 8;
-    return ((Halves)values & 255) * (Halves)even + ((Halves)values >> 8) * (Halves)odd;
+    return sums + ((Halves)values & 255) * (Halves)even + ((Halves)values >> 8) * (Halves)odd;
 #endif
 }
 
@@ -69,6 +87,11 @@ INLINE Words add_halves(Halves sums, int16_t times) {
     return (Words)((((Ints)((Words)sums << 16) >> 16) + ((Ints)sums >> 16)) * times);
 #endif
 }
+
+INLINE Words worth(Sums sums, int limb) {
+    return limb == 2 ? add_halves(sums, 1) << 16 : add_halves(sums, 1 << 8 * limb);
+}
+#endif
 
 /* LANES bytes or halves, each in a word. GCC makes one instruction only of the intrinsics. */
 INLINE Words spread(const char *from, const int bytes) {
@@ -136,7 +159,7 @@ INLINE void split_span(const int span, int limbs, const float *x, int fp4, Span 
             }
         }
         EACH(i, 2) sums[i] *= fp4 ? -FP4_MIDDLE : -MIDDLE;
-        memcpy(into->starts + limb, sums, sizeof sums);
+        into->starts[limb] = start_at(sums[0], sums[1]);
     }
 }
 
@@ -159,18 +182,17 @@ void split_inputs(const Matrix *matrix, int64_t rows, int64_t row, int64_t k, co
 #define SETTLE(sum)
 #endif
 
-/* For both halves of a panel. Sums of 16 bits may wrap on the way, as what they end at fits. */
+/* For both halves of a panel. */
 INLINE void multiply_span(const int span, const int limbs, const Bytes (*values)[2], const Span *x, Floats *out) {
-    Halves sums[LIMBS][2];
-    EACH(limb, limbs) sums[limb][0] = sums[limb][1] = (Halves)((Words){0} + x->starts[limb]);
+    Sums sums[LIMBS][2];
+    EACH(limb, limbs) sums[limb][0] = sums[limb][1] = (Sums)((Words){0} + x->starts[limb]);
     EACH(i, span / 4) EACH(limb, limbs) EACH(half, 2) {
-        sums[limb][half] += multiply_bytes(values[i][half], x->limbs[i][limb]);
+        sums[limb][half] = add_products(sums[limb][half], values[i][half], x->limbs[i][limb]);
         SETTLE(sums[limb][half]);
     }
     EACH(half, 2) {
         Words total = {0};
-        EACH(limb, limbs)
-            total += limb == 2 ? add_halves(sums[limb][half], 1) << 16 : add_halves(sums[limb][half], 1 << 8 * limb);
+        EACH(limb, limbs) total += worth(sums[limb][half], limb);
         out[half] = __builtin_convertvector((Ints)total, Floats);
     }
 }
@@ -184,7 +206,7 @@ INLINE void multiply_rows(const int span, const int limbs, const int fp4, int64_
     const Words *codes = (const Words *)panel;
     memset(out, 0, rows * sizeof *out);
     for (int64_t at = 0, left = group; at < spans; at++, x += rows * span_bytes(span), codes += span / 4) {
-        EACH(line, span * WIDTH / 2 / LINE + 1) __builtin_prefetch(ahead + at * pace + line * LINE);
+        EACH(line, span * WIDTH / 2 / LINE + 1) fetch(ahead + at * pace + line * LINE);
         Bytes values[SPAN / 4][2];
         EACH(i, span / 4) EACH(half, 2) {
             const Bytes own = (Bytes)(codes[i / 2 * 2 + half] >> i % 2 * 4) & 15;

@@ -9,13 +9,12 @@
 
 #include <string.h>
 
-#include "crew.h"
 #include "packed.h"
 
 enum { STREAMS = 8 };               /* places that are fetched in turn: a core reads a third faster than from one */
 enum { CHUNK = 128 / ROWS * ROWS }; /* rows that go through a panel in turn, and stay in the L2 cache meanwhile */
 enum { RUN = 128 << 10 };           /* weights that a thread takes at a time */
-enum { FEW = 16 << 10 };            /* inputs that one thread arranges sooner than several */
+enum { FEW = 2 << 10 };             /* inputs that one thread arranges sooner than several */
 
 typedef struct { Matrix matrix; int64_t first, rows; } Chunk;
 
@@ -62,12 +61,12 @@ INLINE void multiply_block(const int rows, const int narrow, const float *x, con
     for (uint64_t i = 0; i < (uint64_t)k; i++, x += rows) {
         Floats a, b;
         const char *wanted = ahead + i % STREAMS * apart + i / STREAMS * pace;
-        __builtin_prefetch(wanted);
+        fetch(wanted);
         if (narrow) {
             Words both = ((const Words *)panel)[i];
             a = (Floats)(both << 16), b = (Floats)(both & 0xffff0000);
         } else {
-            if (sizeof(Floats) >= LINE) __builtin_prefetch(wanted + LINE);
+            if (sizeof(Floats) >= LINE) fetch(wanted + LINE);
             a = ((const Floats *)panel)[2 * i], b = ((const Floats *)panel)[2 * i + 1];
         }
         EACH_ROW low[row] += a * x[row], high[row] += b * x[row];
@@ -105,6 +104,8 @@ typedef struct {
     const float *x;
     const int64_t *sources, *targets;
     float *out, *scratch;
+    Work *make;
+    const void *job;
 } Product;
 
 /* Lays each of a chunk's blocks out as [k, rows]. */
@@ -115,6 +116,7 @@ static void arrange(const void *job, int64_t index, int64_t next) {
         int64_t first = block_start(chunk, block), rows = block_start(chunk, block + 1) - first;
         float *x = own.scratch + first * room_for(own.k);
         for (int64_t row = 0; row < rows; row++) {
+            if (own.make) own.make(own.job, first + row, 0);
             const float *source = own.x + (own.sources ? own.sources[first + row] : first + row) * own.k;
             if (chunk->matrix.group) split_inputs(&chunk->matrix, rows, row, own.k, source, x);
             else for (int64_t i = 0; i < own.k; i++) x[i * rows + row] = source[i];
@@ -152,7 +154,8 @@ static void multiply_run(const void *job, int64_t unit, int64_t next) {
 }
 
 void multiply(int64_t threads, const Matrix *matrices, const int64_t *counts, int64_t groups, int64_t n, int64_t k,
-              const float *x, const int64_t *sources, float *out, const int64_t *targets, float *scratch) {
+              const float *x, const int64_t *sources, float *out, const int64_t *targets, float *scratch, Work *make,
+              const void *job) {
     int64_t total = 0, count = 0;
     for (int64_t group = 0; group < groups; group++) total += counts[group];
     Chunk chunks[groups + total / CHUNK + 1];
@@ -161,7 +164,8 @@ void multiply(int64_t threads, const Matrix *matrices, const int64_t *counts, in
             chunks[count++] = (Chunk){matrices[group], first + done, MIN(CHUNK, counts[group] - done)};
     /* Shorter runs where there would be too few for every thread to have several. */
     const int64_t panels = (n + WIDTH - 1) / WIDTH, run = MIN(RUN / (WIDTH * k), count * panels / (16 * threads)) ?: 1;
-    const Product product = {chunks, count, (panels + run - 1) / run, run, n, k, x, sources, targets, out, scratch};
+    const int64_t runs = (panels + run - 1) / run;
+    const Product product = {chunks, count, runs, run, n, k, x, sources, targets, out, scratch, make, job};
     share_out(total * k > FEW ? threads : 1, arrange, &product, count, 0);
-    share_out(threads, multiply_run, &product, count * product.runs, 1);
+    share_out(threads, multiply_run, &product, count * runs, 1);
 }
