@@ -34,6 +34,7 @@ from afmesh.worker.graphs import GraphPool
 
 _SEQUENCES = (1, 4, 16, 32, 64, 128, 256, 512)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+_FEW_TOKENS = (1, 2, 4, 8)  # each expert has about one row, but a single token has quicker kernels
 _CHUNKS = (32, 128, 512, 2048)
 _MAX_LAYERS = 12
 _CPU_BYTES = 512 << 20
@@ -223,7 +224,7 @@ class KernelProbe:
         # With no expert chosen, all that is left is gaps. A dense MLP has no such case, and is one product.
         gaps = seconds(batch(0, 1), self._device, self._evict) / spec.layers if sparse else 0.0
         batches = (math.ceil(rows * experts / local_top_k) for rows in _ROWS)  # that give each expert that many rows
-        sizes = sorted({1, *(size for size in batches if size <= MAX_ROWS)})
+        sizes = sorted({*_FEW_TOKENS, *(size for size in batches if size <= MAX_ROWS)})
         points = []
         for rows, taken in self._sweep(sizes, partial(batch, local_top_k)).items():
             touched = experts_touched(experts, rows, rows * local_top_k)
