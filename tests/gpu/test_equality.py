@@ -5,7 +5,7 @@ import torch
 
 from support.agreement import SMALL, assert_equals_reference, error_of_transformers_in_bfloat16, logprob_errors
 from support.checkpoints import FAMILIES
-from support.mesh import serve
+from support.mesh import START_SECONDS, HandMadeMesh, serve
 
 pytestmark = pytest.mark.gpu
 
@@ -40,10 +40,15 @@ def test_on_the_gpu(checkpoint, family, flags, link):
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "glm5"])
 def test_kernels_compile_before_the_pools_size_is_known(checkpoint, family):
     share = (8 << 30) / torch.cuda.get_device_properties(0).total_memory
-    flags = "--dtype", "float32", "--max-num-batched-tokens", 48, "--max-num-seqs", 4, "--gpu-memory-utilization", share
-    with serve(checkpoint(family), *flags, device="cuda") as client:
-        assert_equals_reference(client, checkpoint(family))
-        assert client.process.wait_for_log(r"(?s)attention +compiled the kernels.*KV pool:", 1)
+    flags = "--max-num-batched-tokens", 48, "--max-num-seqs", 4, "--gpu-memory-utilization", share
+    with HandMadeMesh(checkpoint(family), "--dtype", "float32", device="cuda") as mesh:
+        mesh.start("registry"), mesh.start("router")
+        attention = mesh.start("attention", *flags)
+        attention.wait_for_log("waiting for an FFN worker", START_SECONDS)  # so that it is the first to have loaded
+        mesh.start("ffn")
+        mesh.wait_ready(attention=1, ffn=1)
+        assert_equals_reference(mesh.client, checkpoint(family))
+        assert attention.wait_for_log(r"(?s)compiled the kernels.*KV pool:", 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -104,8 +104,11 @@ def test_batches_take_the_way_that_was_quicker(checkpoint, monkeypatch, caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--ffn-device cpu", "--ffn-gpu-share 0.25 --ffn-device auto"])
-def test_a_mesh_that_streams_gives_transformers_tokens(tmp_path, flags):
+@pytest.mark.parametrize(
+    ("flags", "budget"),
+    [("--ffn-device cpu", "4096"), ("--ffn-gpu-share 0.25 --ffn-device auto --max-num-batched-tokens 64", "64")],
+)
+def test_a_mesh_that_streams_gives_transformers_tokens(tmp_path, flags, budget):
     """Its FFN is wide, and has one core, so that the CPU loses on a prompt."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "moe_intermediate_size": 1024, "initializer_range": 0.03}
     model = save_checkpoint("deepseek-v3", tmp_path, **sizes)
@@ -115,7 +118,7 @@ def test_a_mesh_that_streams_gives_transformers_tokens(tmp_path, flags):
         assert float(client.process.wait_for_log(r"experts stream through the GPU .* each (\S+) tokens", 1)[1]) < 8
         assert client.process.wait_for_log("its threads spin", 1)
         settings = psutil.Process(client.members("attention")[0]["pid"]).environ()
-        assert settings["AFMESH_MAX_NUM_BATCHED_TOKENS"] == "4096"
+        assert settings["AFMESH_MAX_NUM_BATCHED_TOKENS"] == budget
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="the loop needs a core of its own")

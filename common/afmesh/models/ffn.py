@@ -1,6 +1,7 @@
 """The FFN side of a model: one shard's experts and dense MLPs."""
 
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +20,9 @@ from afmesh.spec.shards import Shard
 
 class FfnShard:
     def __init__(
-        self, spec: ModelSpec, shard: Shard, weights: Weights, kernels: Kernels, held: Held | None = None
-    ) -> None:
+        self, spec: ModelSpec, shard: Shard, weights: Weights, kernels: Kernels, held: Held | None = None,
+        loaded: Callable[[FfnLayer], None] = lambda layer: None,
+    ) -> None:  # fmt: skip
         """`held` is its part of a placement. Without one, every layer has the shard's experts."""
         self.spec = spec
         self.shard = shard
@@ -35,6 +37,7 @@ class FfnShard:
         held = holding_of(spec, shard) if held is None else held
         for layer in weights.each_layer(shard.layers):
             self.layers[layer] = self.build(layer, held[layer])
+            loaded(self.layers[layer])
 
     def build(self, layer: int, held: Held) -> FfnLayer:
         """The layer with just these experts. Only those that it lacks are read. Any one thread may do this."""

@@ -171,6 +171,11 @@ class Worker:
         me = self.mesh.me
         return [me, *(member for member in self.mesh.view.members if uses_gpu(member, gpu) and member.id != me.id)]
 
+    def loading_sharers(self) -> str:
+        sharers = [member for gpu in gpus_of(self.mesh.me) for member in self.sharers(gpu)]
+        slow = [m.id for m in sharers if not m.gpu_bytes or (m.role == "ffn" and m.state == "loading")]
+        return f"{', '.join(slow)} to load onto this GPU" if slow else ""
+
     async def wait_for_sharers(self) -> None:
         """Returns once it is known what the other workers on this one's GPUs need."""
         mesh, layout = self.mesh, self.mesh.config
@@ -180,16 +185,11 @@ class Worker:
             count = expected - len(mesh.members("attention")) - len(mesh.members("ffn"))
             return f"{count} more workers, which may need a part of this GPU" if count > 0 else ""
 
-        def unsettled() -> str:
-            sharers = [member for gpu in gpus_of(mesh.me) for member in self.sharers(gpu)]
-            slow = [m.id for m in sharers if not m.gpu_bytes or (m.role == "ffn" and m.state == "loading")]
-            return f"{', '.join(slow)} to load onto this GPU" if slow else ""
-
         try:
             await mesh.changes.until(absent, _SIBLING_SECONDS)
         except TimeoutError as error:
             log.warning("%s; the KV pool takes their part", error)
-        await self.wait_for(unsettled)
+        await self.wait_for(self.loading_sharers)
 
     async def load(self, work: Callable[[], Any]) -> Any:
         """Runs a start-up step on the engine thread."""

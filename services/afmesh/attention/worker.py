@@ -80,11 +80,13 @@ class AttentionWorker:
             ]
 
         costs, sequences = CacheBytes.of(spec, kv_dtype), config.max_num_seqs
-        if worker.on_gpu and not (config.kv_cache_memory_bytes or self._colocated):
-            # The pool's size is known only once the FFN has loaded. Meanwhile the kernels compile, on the least pool.
-            least, length = costs.divide(costs.least(PAGE), 1, budget, PAGE), asked or spec.max_positions
-            await worker.load(lambda: _warm_up(make_runners(least, length, sequences, False), "compiled the kernels"))
-        size = await self._pool_bytes()
+        size = config.kv_cache_memory_bytes or sizing.CPU_POOL_BYTES
+        if worker.on_gpu and not config.kv_cache_memory_bytes:
+            if worker.loading_sharers():  # what they leave is not known yet, so the kernels compile on the least pool
+                least = costs.divide(costs.least(PAGE), 1, budget, PAGE)
+                trial = partial(make_runners, least, asked or spec.max_positions, sequences, False)
+                await worker.load(lambda: _warm_up(trial(), "compiled the kernels"))
+            size = await self._gpu_pool_bytes()
         pools, max_length = sizing.fit_pool(spec, kv_dtype, size, asked, sequences, self._tokens)
         sequences = min(sequences, seats_for(pools.bounded)) if costs.recurrent else sequences
         runners = await worker.load(lambda: make_runners(pools, max_length, sequences, worker.graphs))
@@ -115,9 +117,7 @@ class AttentionWorker:
         absent = [str(shard) for shard in self._mesh.placement.shards if shard.index not in held]
         return f"an FFN worker for {', '.join(absent)}" if absent else ""
 
-    async def _pool_bytes(self) -> int:
-        if self._config.kv_cache_memory_bytes or not self._worker.on_gpu:
-            return self._config.kv_cache_memory_bytes or sizing.CPU_POOL_BYTES
+    async def _gpu_pool_bytes(self) -> int:
         await self._worker.wait_for_sharers()
 
         def inspect() -> tuple[int, int]:

@@ -16,6 +16,7 @@ from afmesh.kernels.rows import decode_fp8, routed_buffers, view_rows
 from afmesh.kernels.types import Routed
 from afmesh.models.ffn import FfnShard
 from afmesh.models.ffn_layer import FfnLayer
+from afmesh.spec.rows import RowFormat
 from afmesh.spec.sizes import MAX_CAPACITY, MAX_FRAMES, MAX_ROWS
 from afmesh.transport.inbound import Graphs, Inbound
 from afmesh.transport.slots import HostMemory
@@ -105,6 +106,26 @@ class HostExecutor:
         self._sidecar.finish()
 
 
+def _compute(layer: FfnLayer, row: RowFormat, table: Tensor, routed: Routed) -> None:
+    from afmesh.kernels.triton import frames
+
+    targets = torch.empty(len(routed.hidden), dtype=torch.int64, device=table.device)
+    frames.gather(table, layer.places, row, routed, targets)
+    frames.scatter(layer.parts(routed), routed.experts, targets)
+
+
+def _empty_table(device: torch.device) -> Tensor:
+    return torch.zeros((MAX_FRAMES, 3), dtype=torch.int64, device=device)
+
+
+def compile_layer(layer: FfnLayer, row: RowFormat) -> None:
+    """Runs every size on no frames, and waits for that. It shares nothing with batches, so it may come between them."""
+    inputs, table = routed_buffers(row, MAX_ROWS, layer.places.device), _empty_table(layer.places.device)
+    for rows in _GRAPH_ROWS:
+        _compute(layer, row, table, inputs.first(rows))
+    torch.cuda.current_stream().synchronize()
+
+
 class DeviceExecutor:
     """Captures a graph for each layer and size, and starts the loop with them. `run` is for batches that have none."""
 
@@ -114,7 +135,7 @@ class DeviceExecutor:
         self._kernels = frames
         self._shard = shard
         self._sidecar = sidecar
-        self._table = torch.zeros((MAX_FRAMES, 3), dtype=torch.int64, device=shard.device)
+        self._table = _empty_table(shard.device)
         self._inputs = routed_buffers(sidecar.row, MAX_ROWS, shard.device)
         self._pool = GraphPool()
         self._stream = torch.cuda.current_stream()
@@ -125,13 +146,13 @@ class DeviceExecutor:
         start = time.monotonic()
         torch.cuda.current_blas_handle()  # a dense MLP may come later, and no capture can make this thread's
         for layer in {layer.shape: layer for layer in shard.layers.values()}.values():
-            self._compile(layer)
+            compile_layer(layer, self._sidecar.row)
             self._launch(layer, 1)  # with an empty table, no expert runs and no reply is written
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         self._graphs = {index: self._capture(layer) for index, layer in shard.layers.items()}
         handles = self._handles()
-        log.info("compiled the kernels and captured %d CUDA graphs in %.1f s", len(handles), time.monotonic() - start)
+        log.info("captured %d CUDA graphs in %.1f s", len(handles), time.monotonic() - start)
         sidecar.start(
             shard.shard.layers, Graphs(self._stream.cuda_stream, self._table.data_ptr(), self._sizes, handles)
         )
@@ -139,27 +160,15 @@ class DeviceExecutor:
     def _handles(self) -> list[int]:
         return [handle for own in self._graphs.values() for handle in own]
 
-    def _compile(self, layer: FfnLayer) -> None:
-        """Runs every size on no frames. It shares nothing with batches, so it may come between them."""
-        inputs, table = routed_buffers(self._sidecar.row, MAX_ROWS, self._shard.device), torch.zeros_like(self._table)
-        for rows in _GRAPH_ROWS:
-            self._compute(layer, table, inputs.first(rows))
-
     def _capture(self, layer: FfnLayer) -> list[int]:
         """The largest first, so that the others fit in its memory."""
         with torch.cuda.stream(self._capturing):
             return [self._pool.capture(functools.partial(self._launch, layer, n)) for n in self._sizes[::-1]][::-1]
 
-    def _compute(self, layer: FfnLayer, table: Tensor, routed: Routed) -> None:
-        targets = torch.empty(len(routed.hidden), dtype=torch.int64, device=table.device)
-        self._kernels.gather(table, layer.places, self._sidecar.row, routed, targets)
-        self._kernels.scatter(layer.parts(routed), routed.experts, targets)
-
     def _launch(self, layer: FfnLayer, rows: int) -> None:
         row, device = self._sidecar.row, self._shard.device
-        self._compute(
-            layer, self._table, self._inputs.first(rows) if rows <= MAX_ROWS else routed_buffers(row, rows, device)
-        )
+        routed = self._inputs.first(rows) if rows <= MAX_ROWS else routed_buffers(row, rows, device)
+        _compute(layer, row, self._table, routed)
         self._kernels.answer(self._sidecar.done_address, on_gpu=True)
 
     def run(self) -> None:
@@ -167,8 +176,7 @@ class DeviceExecutor:
 
     def prepare(self, index: int, layer: FfnLayer) -> Callable[[], None]:
         """Any one thread may do this while batches run. Returns what puts the layer to use, on the engine thread."""
-        self._compile(layer)
-        torch.cuda.current_stream().synchronize()  # which has brought the weights, too
+        compile_layer(layer, self._sidecar.row)  # after which its weights have arrived, too
 
         def use() -> None:
             graphs = self._capture(layer)  # here, as links are opened and freed on this thread, which would break it

@@ -6,22 +6,25 @@ They change a layer at a time, on a thread of their own, while batches go on.
 import asyncio
 import gc
 import logging
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from afmesh.ffn.executor import DeviceExecutor, HostExecutor
+from afmesh.ffn.executor import DeviceExecutor, HostExecutor, compile_layer
 from afmesh.kernels.choice import choose_kernels
 from afmesh.kernels.cpu.panels import PanelKernels
 from afmesh.membership.settling import behind, layers_left
 from afmesh.models.ffn import FfnShard
+from afmesh.models.ffn_layer import FfnLayer
 from afmesh.runtime.errors import StartupError
 from afmesh.spec.fingerprint import sample_checkpoint
 from afmesh.spec.footprint import Footprint, ffn_footprint, moving_bytes, shard_bytes, streaming_footprint
 from afmesh.spec.placement import Held, Placement
+from afmesh.spec.shards import Shard
 from afmesh.transport.inbound import Inbound
 from afmesh.worker.base import Worker, take_gpu
 
@@ -98,9 +101,7 @@ class Holdings:
         await worker.wait_for_download()
         shard, held = mesh.placement.shard(mesh.me.shard), mesh.placement.holding(mesh.me.shard)
         log.info("loading %s", shard)
-        weights: FfnShard = await worker.load(
-            lambda: FfnShard(worker.spec, shard, worker.weights, worker.kernels, held)
-        )
+        weights: FfnShard = await worker.load(lambda: self._read(shard, held))
         await worker.prove_weights(f"shard {shard.index}")
         streamer = await self._stream(weights) if mesh.me.stream_gpu else None
         self.executor = await worker.load(
@@ -111,6 +112,22 @@ class Holdings:
             )
         )
         self.weights, self._held, self._assured = weights, held, held.copy()
+
+    def _read(self, shard: Shard, held: Held) -> FfnShard:
+        """A GPU's kernels compile meanwhile, on the first layer of each shape."""
+        worker, compiling = self._worker, dict[object, Future[None]]()
+
+        def loaded(layer: FfnLayer) -> None:
+            if worker.on_gpu and layer.shape not in compiling:
+                torch.cuda.current_stream().synchronize()  # the loader has another stream
+                compiling[layer.shape] = self._loader.submit(compile_layer, layer, worker.row)
+
+        weights, read = FfnShard(worker.spec, shard, worker.weights, worker.kernels, held, loaded), time.monotonic()
+        for own in compiling.values():
+            own.result()
+        if compiling:
+            log.info("compiled the kernels, %.1f s after loading", time.monotonic() - read)
+        return weights
 
     async def _stream(self, weights: FfnShard) -> "Streamer | None":
         """A worker can do without, as where the host cannot pin so much memory."""
