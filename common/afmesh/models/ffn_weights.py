@@ -1,6 +1,7 @@
 """Reads a shard's slice of one layer's experts, or of its dense MLP."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -101,8 +102,7 @@ class FfnWeights:
 
     def _alike(self, *projections: int) -> Iterator[Matrix]:
         first = None
-        for read in self._experts():
-            matrix = read(*projections)
+        for matrix in self._reader.weights.in_order(partial(read, *projections) for read in self._experts()):
             first = matrix if first is None else first
             yield self._reader.like(matrix, first)
 
@@ -128,7 +128,8 @@ class FfnWeights:
                 yield gate_up
 
         run = range(0)
-        for kind, experts in groupby(map(self._whole, self._experts()), kind_of):
+        wholes = self._reader.weights.in_order(partial(self._whole, read) for read in self._experts())
+        for kind, experts in groupby(wholes, kind_of):
             downs: list[Matrix] = []
             gate_up = kernels.stack(gate_ups(experts))
             run = range(run.stop, run.stop + len(downs))

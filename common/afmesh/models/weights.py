@@ -5,13 +5,15 @@ import functools
 import hashlib
 import logging
 import math
+import operator
 import re
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,7 +32,9 @@ from afmesh.spec.tensors import EMBEDDINGS, HEAD, names_in, stored_name, tables_
 log = logging.getLogger(__name__)
 
 Part = int | slice
+T = TypeVar("T")
 FLOATS = torch.float32, torch.float16, torch.bfloat16
+_READERS = 6
 
 
 class Weights(ABC):
@@ -66,6 +70,10 @@ class Weights(ABC):
         """The embeddings and the output head, which are one tensor if they are tied."""
         embeddings = self.read(EMBEDDINGS, shape := (spec.vocab_size, spec.hidden_size))
         return embeddings, embeddings if spec.tied_embeddings else self.read(HEAD, shape)
+
+    def in_order(self, reads: Iterable[Callable[[], T]]) -> Iterator[T]:
+        """Their results. They may run side by side."""
+        return (read() for read in reads)
 
     def release(self) -> None:  # noqa: B027
         """Lets go of whatever reading has held on to."""
@@ -170,6 +178,14 @@ class Checkpoint(Weights):
 
     def read_stored(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype], *part: Part) -> Tensor:
         return self._view(name, shape, dtypes, *part).to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def in_order(self, reads: Iterable[Callable[[], T]]) -> Iterator[T]:
+        """For a GPU they do, as one thread maps, sums and copies only a GB or two a second."""
+        if self.device.type != "cuda":
+            return super().in_order(reads)
+        stream = torch.cuda.current_stream(self.device)
+        with ThreadPoolExecutor(_READERS, "reader", torch.cuda.set_stream, (stream,)) as readers:
+            return readers.map(operator.call, reads)
 
     def release(self) -> None:
         self._open.clear()  # mapped pages count as this process's memory until the file is closed
