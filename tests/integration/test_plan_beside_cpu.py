@@ -141,10 +141,10 @@ def test_a_layout_that_misses_the_latency_is_no_row_but_is_described(plan):
 
 
 @pytest.mark.parametrize(
-    ("share", "streams", "measured"), [(0, 1, 10.5), (0, 16, 83.8), (0.5, 1, 6.29), (0.5, 16, 48.1)]
+    ("share", "streams", "measured"), [(0, 1, 11.83), (0, 16, 106.8), (0.5, 1, 7.49), (0.5, 16, 59.0)]
 )
 def test_steps_are_near_those_that_were_measured(row, share, streams, measured):
-    found = row(share, streams, "--gpu h200 --cpu-memory-gb-per-s 125", QWEN3_30B_A3B | {"num_hidden_layers": 12})
+    found = row(share, streams, "--gpu h200 --cpu-memory-gb-per-s 105", QWEN3_30B_A3B | {"num_hidden_layers": 12})
     assert found["step_ms"] == pytest.approx(measured, rel=0.15)
 
 
