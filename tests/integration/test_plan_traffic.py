@@ -16,7 +16,7 @@ from afmesh.planner.search.demand import fewest_gpus
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation import mesh
 from afmesh.spec.pools import Pools
-from benchmarks.shapes import DEEPSEEK_V3, GPT_OSS_20B, LATENT, QWEN3_5_35B_A3B, QWEN3_30B_A3B
+from benchmarks.shapes import DEEPSEEK_V3, GPT_OSS_20B, LATENT, QWEN3_5_35B_A3B, QWEN3_30B_A3B, STEP3
 from support.plans import SHORT, plan, run, started, write_config
 
 ONE_H200 = "--gpu h200 --gpus 1 --attention 1 --microbatches 1"
@@ -102,11 +102,21 @@ def test_an_h200_takes_what_was_measured(tmp_path, shape, flags, figure, measure
     assert (found["split"] or found["colocated"])[0][figure] == pytest.approx(measured, rel=0.15)
 
 
-@pytest.mark.parametrize(("rate", "step", "first"), [(8, 3.42, 28.5), (20, 7.12, 39.8)])
-def test_an_h200_takes_what_was_measured_while_requests_keep_coming(tmp_path, rate, step, first):
-    load = f"--input-len 2048 --output-len 256 --request-rate {rate} --max-num-seqs 128 --max-num-batched-tokens 2048"
+@pytest.mark.parametrize(
+    ("flags", "step", "first"),
+    [
+        ("--input-len 2048 --request-rate 8 --colocated", 2.68, 24.7),
+        ("--input-len 2048 --request-rate 20 --colocated", 6.42, 36.6),
+        ("--input-len 256 --request-rate 30 --colocated", 5.50, 24.0),
+        ("--input-len 2048 --request-rate 8", 3.47, 27.6),
+        ("--input-len 2048 --request-rate 20", 7.23, 39.4),
+        ("--input-len 256 --request-rate 30", 6.04, 24.4),
+    ],
+)
+def test_an_h200_takes_what_was_measured_while_requests_keep_coming(tmp_path, flags, step, first):
+    load = f"{flags} --output-len 256 --max-num-seqs 128 --max-num-batched-tokens 2048"
     found = plan(write_config(tmp_path, QWEN3_30B_A3B | {"num_hidden_layers": 16}), f"{load} {ONE_H200}")
-    times = found["split"][0]["at_rate"]
+    times = (found["split"] or found["colocated"])[0]["at_rate"]
     assert (times["step_ms"], times["ttft_ms"]) == pytest.approx((step, first), rel=0.15)
 
 
@@ -224,10 +234,18 @@ def test_a_plan_says_so_if_only_another_server_runs_its_winner(tmp_path):
     assert "afmesh itself has no deployment" in found["notes"][0]
 
 
-def test_the_search_recovers_where_the_estimate_is_far_off(tmp_path):
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        (DEEPSEEK_V3, "--attention 15 --ffn-ep 7 --ffn-replicas 3 --microbatches 2 --max-num-seqs 64"),
+        (STEP3, "--attention 6 --ffn-ep 3 --ffn-tp 2 --microbatches 1 --max-num-seqs 128"),
+    ],
+    ids=["deepseek-v3", "step3"],
+)
+def test_the_search_recovers_where_the_estimate_is_far_off(tmp_path, shape, layout):
     """Here arithmetic promises 52 ms for layouts that the simulation runs in 70 to 85."""
     flags = "--gpu gb200 --gpus 72 --quantization fp8 --kv-cache-dtype fp8 --frame-dtype fp8"
-    model = write_config(tmp_path, DEEPSEEK_V3)
-    known = plan(model, f"{flags} --attention 10 --ffn-ep 7 --ffn-tp 2 --microbatches 2 --max-num-seqs 64")["split"][0]
+    model = write_config(tmp_path, shape)
+    known = plan(model, f"{flags} {layout}")["split"][0]
     assert known["step_ms"] < 50
     assert plan(model, flags)["split"][0]["tokens_per_s_per_gpu"] > known["tokens_per_s_per_gpu"]

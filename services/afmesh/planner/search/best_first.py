@@ -13,8 +13,10 @@ from afmesh.planner.prediction.predictor import Predictor
 from afmesh.planner.simulation.mesh import simulated_frames
 from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
-_MAX_SHAPES, _MIN_SHAPES = 20, 3  # that are simulated
+_MIN_SHAPES = 3  # that are simulated
 _FRAME_BUDGET = 200_000  # summed over a search's simulations: a few seconds
+# A search turns wary, and later starts no new shape, after so many shapes or so many budgets.
+_WARY, _CLOSED = (20, 1.5), (30, 2.5)
 _ESTIMATE_SLACK = 0.04  # share of --tpot-ms by which the estimate of a simulated shape may be too slow
 _MIN_RELATIVE_SCORE = 0.25  # a deployment that scores less, relative to the best, is not shown
 _MARGIN = 0.005  # share of --tpot-ms by which each further simulation of a shape aims lower
@@ -29,6 +31,14 @@ class SearchResult(NamedTuple):
 
 def _senders(shape: Shape) -> object:
     return (shape.attention, shape.replicas, shape.least_tokens) if isinstance(shape, Split) else shape
+
+
+def _steps(shape: Shape) -> object:
+    return (shape.microbatches, shape.least_tokens) if isinstance(shape, Split) else shape
+
+
+def _past(limit: tuple[int, float], shapes: int, budgets: float) -> bool:
+    return shapes >= limit[0] or (budgets > limit[1] and shapes >= _MIN_SHAPES)
 
 
 class Search:
@@ -60,6 +70,8 @@ class Search:
         """Always simulates the guess with the highest score, and lets the result correct that shape's next guess.
 
         The estimate errs mostly in how senders merge. So a result also corrects untried shapes with the same senders.
+        Where it is far off for a whole kind of step, those shapes would take all the tries. So a search that has gone on
+        for long turns wary: it also corrects a guess by the least error that was seen with that kind of step.
         """
         predictor, score = self._predictor, self._predictor.score
         guesses = list(filter(None, (self._guess(shape, [], []) for shape in shapes)))
@@ -67,11 +79,11 @@ class Search:
         guesses = [guess for guess in guesses if self._frames(guess.shape) <= _FRAME_BUDGET] or guesses
         tries: dict[Shape, list[Prediction]] = defaultdict(list)
         best: dict[Shape, Prediction] = {}  # by layout, whatever the microbatches and their budget
-        corrected: set[Shape] = set()
+        corrected: set[tuple[Shape, Shape]] = set()  # a shape, and the one whose results have corrected its guess
         start = predictor.frames
-        # The budget is soft: it stretches threefold, and sixfold while nothing has met the target.
-        while (spent := (predictor.frames - start) / _FRAME_BUDGET) < (3 if best else 6):
-            if len(tries) >= _MAX_SHAPES or (spent > 1.5 and len(tries) >= _MIN_SHAPES):  # start no new shapes
+        # The budget is soft: it stretches fourfold, and sixfold while nothing has met the target.
+        while (spent := (predictor.frames - start) / _FRAME_BUDGET) < (4 if best else 6):
+            if _past(_CLOSED, len(tries), spent):
                 guesses = [guess for guess in guesses if guess.shape in tries]
             if not guesses:
                 break
@@ -81,10 +93,10 @@ class Search:
             shape, layout = guess.shape, replace(guess.shape, microbatches=1, least_tokens=0)
             if layout in best and score(best[layout]) >= score(guess):
                 continue
-            alike = next((own for other, own in tries.items() if _senders(other) == _senders(shape)), None)
-            if alike and not self._fixed and shape not in tries and shape not in corrected:
-                corrected.add(shape)
-                guesses += filter(None, [self._guess(shape, [], alike)])
+            alike = self._alike(shape, tries, wary=_past(_WARY, len(tries), spent))
+            if alike and not self._fixed and shape not in tries and (shape, alike) not in corrected:
+                corrected.add((shape, alike))
+                guesses += filter(None, [self._guess(shape, [], tries[alike])])
                 continue
             tries[shape].append(found := predictor.predict(shape, guess.sequences))
             if self._fixed or predictor.meets_target(found):
@@ -93,6 +105,19 @@ class Search:
                 guesses.append(again)
         ranked = sorted(best.values(), key=score, reverse=True)[:count]
         return [found for found in ranked if score(found)[1] >= _MIN_RELATIVE_SCORE * score(ranked[0])[1]]
+
+    def _alike(self, shape: Shape, tries: dict[Shape, list[Prediction]], wary: bool) -> Shape | None:
+        """The tried shape whose results should correct this one's guess."""
+        if same := [other for other in tries if _senders(other) == _senders(shape)]:
+            return same[0]
+        similar = [other for other in tries if wary and _steps(other) == _steps(shape)]
+        return min(similar, key=lambda other: self._error(tries[other][0]), default=None)
+
+    def _error(self, found: Prediction) -> float:
+        """Its latency over the estimate's. A reply of one token may have no target, and so neither."""
+        predictor = self._predictor
+        estimated = predictor.latency(predictor.estimate(found.shape)(found.sequences))
+        return predictor.latency(found.steady) / estimated if estimated else 1.0
 
     def _frames(self, shape: Shape) -> int:
         return simulated_frames(self._predictor.work, shape) if isinstance(shape, Split) else 0
@@ -109,13 +134,11 @@ class Search:
         """
         predictor, lanes = self._predictor, shape.microbatches
 
-        def estimate(own: Shape, sequences: int) -> float:
-            return predictor.latency(predictor.estimate(own)(sequences))
+        def estimate(sequences: int) -> float:
+            return predictor.latency(predictor.estimate(shape)(sequences))
 
         errors = {0: 1.0 if like else 1 - _ESTIMATE_SLACK * (type(shape) is Split)}
-        for found in sorted(like, key=lambda found: found.sequences):
-            if estimated := estimate(found.shape, found.sequences):  # a reply of one token may have no target
-                errors[found.sequences] = predictor.latency(found.steady) / estimated
+        errors |= {found.sequences: self._error(found) for found in sorted(like, key=lambda found: found.sequences)}
 
         def error(sequences: int) -> float:
             return float(np.interp(sequences, list(errors), list(errors.values())))
@@ -130,7 +153,7 @@ class Search:
         below = min([predictor.max_sequences(shape) + 1, *(found.sequences for found in tries if found not in met)])
         sizes = [size for size in (*range(1, lanes), *range(lanes, below, lanes)) if above < size < below]
         target = predictor.tpot * (1 - len(tries) * _MARGIN)
-        if not (index := bisect_right(sizes, target, key=lambda size: estimate(shape, size) * error(size))):
+        if not (index := bisect_right(sizes, target, key=lambda size: estimate(size) * error(size))):
             return None
         guess = predictor.guess(shape, sizes[index - 1])
         steady, factor = guess.steady, error(guess.sequences)
