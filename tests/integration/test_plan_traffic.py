@@ -12,6 +12,7 @@ from afmesh.planner.config import PlanConfig
 from afmesh.planner.deployment.shapes import Colocated, Split, SteadyState
 from afmesh.planner.deployment.traffic import Mix
 from afmesh.planner.prediction.places import bearable_load, chance_of_waiting
+from afmesh.planner.search import best_first
 from afmesh.planner.search.demand import fewest_gpus
 from afmesh.planner.service import build_predictors
 from afmesh.planner.simulation import mesh
@@ -249,3 +250,12 @@ def test_the_search_recovers_where_the_estimate_is_far_off(tmp_path, shape, layo
     known = plan(model, f"{flags} {layout}")["split"][0]
     assert known["step_ms"] < 50
     assert plan(model, flags)["split"][0]["tokens_per_s_per_gpu"] > known["tokens_per_s_per_gpu"]
+
+
+def test_a_large_mesh_that_uses_up_the_search_does_not_hide_a_better_small_one(tmp_path, monkeypatch):
+    in_fp8 = dict.fromkeys(("quantization", "kv_cache_dtype", "frame_dtype"), "fp8")
+    config = PlanConfig("gb200", gpus=72, software="tuned", input_len=1024, output_len=1024, context=32768, **in_fp8)
+    predictor, _ = build_predictors(write_config(tmp_path, DEEPSEEK_V3), config)
+    large, small = Split(72, 56, 16, microbatches=3), Split(12, 6, 6, microbatches=2, meshes=6, least_tokens=8192)
+    monkeypatch.setattr(best_first, "_CLOSED", (1, 0))  # after the large one, which promises more
+    assert [found.shape for found in best_first.Search(predictor, None).best([large, small], 2).best] == [small, large]

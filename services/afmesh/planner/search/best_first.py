@@ -29,6 +29,11 @@ class SearchResult(NamedTuple):
     too_slow: Prediction | None = None  # the fastest that fits, if even that misses the latency
 
 
+def _layout(shape: Shape) -> Shape:
+    """Whatever the microbatches and their budget."""
+    return replace(shape, microbatches=1, least_tokens=0)
+
+
 def _senders(shape: Shape) -> object:
     return (shape.attention, shape.replicas, shape.least_tokens) if isinstance(shape, Split) else shape
 
@@ -54,10 +59,13 @@ class Search:
         predictor = self._predictor
         if not (fitting := list(filter(self._fits, shapes))):
             return SearchResult([], self._why_no_room(shapes) if shapes else "no layout has exactly that many workers")
-        # Large meshes can use up the simulations before any of them meets the target.
+        best = self._simulate_finalists(fitting, count)
+        # Large meshes can use up the simulations, and then miss the target or meet it with a poor batch.
         small = [shape for shape in fitting if self._frames(shape) <= _FRAME_BUDGET / 8]
-        if best := self._simulate_finalists(fitting, count) or self._simulate_finalists(small, count):
-            return SearchResult(best)
+        if len(best) < count and not any(found.shape in small for found in best):
+            best += self._simulate_finalists(small, count)
+        if best:
+            return SearchResult(self._ranked(best, count))
         fastest = predictor.predict(min(fitting, key=lambda shape: predictor.latency(predictor.estimate(shape)(1))), 1)
         if predictor.meets_target(fastest):
             return SearchResult([fastest])
@@ -78,7 +86,7 @@ class Search:
         # Larger meshes gain little, and each would take the time of several others.
         guesses = [guess for guess in guesses if self._frames(guess.shape) <= _FRAME_BUDGET] or guesses
         tries: dict[Shape, list[Prediction]] = defaultdict(list)
-        best: dict[Shape, Prediction] = {}  # by layout, whatever the microbatches and their budget
+        best: dict[Shape, Prediction] = {}  # by layout
         corrected: set[tuple[Shape, Shape]] = set()  # a shape, and the one whose results have corrected its guess
         start = predictor.frames
         # The budget is soft: it stretches fourfold, and sixfold while nothing has met the target.
@@ -90,7 +98,7 @@ class Search:
             guesses.remove(guess := max(guesses, key=score))
             if len(best) >= count and sorted(map(score, best.values()))[-count] >= score(guess):
                 break
-            shape, layout = guess.shape, replace(guess.shape, microbatches=1, least_tokens=0)
+            shape, layout = guess.shape, _layout(guess.shape)
             if layout in best and score(best[layout]) >= score(guess):
                 continue
             alike = self._alike(shape, tries, wary=_past(_WARY, len(tries), spent))
@@ -103,7 +111,14 @@ class Search:
                 best[layout] = max(found, best.get(layout, found), key=score)
             if not self._fixed and (again := self._guess(shape, tries[shape], tries[shape])):
                 guesses.append(again)
-        ranked = sorted(best.values(), key=score, reverse=True)[:count]
+        return list(best.values())
+
+    def _ranked(self, results: list[Prediction], count: int) -> list[Prediction]:
+        """The best of each layout, for the best layouts."""
+        score, layouts = self._predictor.score, dict[Shape, Prediction]()
+        for found in sorted(results, key=score, reverse=True):
+            layouts.setdefault(_layout(found.shape), found)
+        ranked = list(layouts.values())[:count]
         return [found for found in ranked if score(found)[1] >= _MIN_RELATIVE_SCORE * score(ranked[0])[1]]
 
     def _alike(self, shape: Shape, tries: dict[Shape, list[Prediction]], wary: bool) -> Shape | None:
