@@ -21,8 +21,8 @@ class Software:
     eager_layer: float  # seconds of a GPU worker's engine thread for each layer of a step that has no graph
 
 
-# The mean of two H200 hosts, as `make benchmark ARGS="plan constants"` prints them. UCX ran over CUDA IPC there, where a
-# loop calls the driver for every frame that it pulls. RDMA is taken to cost the same, which is probably too much.
+# The mean of two H200 hosts, as `make benchmark ARGS="plan constants"` prints them. UCX ran over CUDA IPC there, where
+# a loop calls the driver for every frame that it pulls. RDMA is taken to cost the same, which is probably too much.
 _UCX = Hop(round_trip=47.4e-6, launch=7.9e-6, frame=23.1e-6, byte=2.3e-12)
 _SHORTCUT = Hop(round_trip=10.5e-6, launch=7.9e-6, frame=1.1e-6, byte=3.8e-12)
 _HOST = HostTimes(_UCX, _SHORTCUT, policy=0.018e-6, sequence=10.0e-6)

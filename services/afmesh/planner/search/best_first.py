@@ -78,8 +78,8 @@ class Search:
         """Always simulates the guess with the highest score, and lets the result correct that shape's next guess.
 
         The estimate errs mostly in how senders merge. So a result also corrects untried shapes with the same senders.
-        Where it is far off for a whole kind of step, those shapes would take all the tries. So a search that has gone on
-        for long turns wary: it also corrects a guess by the least error that was seen with that kind of step.
+        Where it is far off for a whole kind of step, those shapes would take all the tries. So a search that has gone
+        on for long turns wary: it also corrects a guess by the least error that was seen with that kind of step.
         """
         predictor, score = self._predictor, self._predictor.score
         guesses = list(filter(None, (self._guess(shape, [], []) for shape in shapes)))
