@@ -14,39 +14,45 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LIBRARY = Path(__file__).parent / "common/afmesh/transport/libloop.so"
-SOURCES = sorted(LIBRARY.parent.glob("csrc/*.c"))
-UCX_HEADERS = str(importlib.metadata.distribution("libucx-cu13").locate_file("libucx/include"))
-LANGUAGE = ["-std=gnu17", "-D_GNU_SOURCE", "-isystem", UCX_HEADERS]
+FOLDER = Path(__file__).parent / "common/afmesh/transport"
+SOURCES = sorted(FOLDER.glob("csrc/*.c"))
+UCX = Path(str(importlib.metadata.distribution("libucx-cu13").locate_file("libucx")))
+# The loop names UCX's libraries and no path, and so gets the ones that ucxx has loaded. A simulation needs none.
+LIBRARIES: dict[str, list[Any]] = {
+    "libloop.so": [*SOURCES, f"-L{UCX}/lib", "-lucp", "-lucs"],
+    "libmerging.so": [FOLDER / "csrc/merging.c"],
+}
+LANGUAGE = ["-std=gnu17", "-D_GNU_SOURCE", "-isystem", str(UCX / "include")]
 WARNINGS = [
     "-Werror", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wformat=2", "-Wundef", "-Wvla", "-Wcast-qual",
     "-Wmissing-prototypes", "-Wstrict-prototypes", "-Wimplicit-fallthrough",
 ]  # fmt: skip
 
 
-def build(library: Path, *flags: str, environment: dict[str, str] | None = None) -> None:
+def build(folder: Path, *flags: str, environment: dict[str, str] | None = None) -> None:
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-gnu.2.28", *LANGUAGE]
     options = ["-O2", "-g0", "-shared", "-fPIC", "-fvisibility=hidden", *flags]
-    subprocess.run([*compiler, *options, *SOURCES, "-o", library], env=environment, check=True)
+    for name, inputs in LIBRARIES.items():
+        subprocess.run([*compiler, *options, *inputs, "-o", folder / name], env=environment, check=True)
 
 
 def lint() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        build(Path(folder) / LIBRARY.name, *WARNINGS)
+        build(Path(folder), *WARNINGS)
     subprocess.run([Path(sys.executable).with_name("clang-tidy"), "--quiet", *SOURCES, "--", *LANGUAGE], check=True)
 
 
 class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory() as cache:  # or it stays in the user's home
-            build(LIBRARY, environment=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache})
-        # The library calls no Python, so one wheel serves every version of it.
+            build(FOLDER, environment=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache})
+        # The libraries call no Python, so one wheel serves every version of it.
         build_data |= {"pure_python": False, "tag": f"py3-none-manylinux_2_28_{platform.machine()}"}
-        build_data["artifacts"].append(LIBRARY.name)
+        build_data["artifacts"].extend(LIBRARIES)
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["lint"]:
         lint()
     else:
-        build(LIBRARY, *sys.argv[1:])
+        build(FOLDER, *sys.argv[1:])

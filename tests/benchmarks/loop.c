@@ -21,22 +21,20 @@ static int upload(void *target, const void *source, size_t bytes, void *stream) 
 static int launch(void *graph, void *stream) { return batch.done = 1, 0; }
 
 static Loop *start(Setup setup, Ucx *ucx) {
-    char error[TEXT];
     *ucx = ucx_start();
     setup.context = ucx->context, setup.worker = ucx->worker, setup.layers = MODEL_LAYERS;
-    setup.news_fd = setup.work_fd = eventfd(0, EFD_NONBLOCK);
+    setup.wake_fd = eventfd(0, EFD_NONBLOCK), setup.news_fd = setup.work_fd = eventfd(0, EFD_NONBLOCK);
     setup.frame_row_bytes = ROW_BYTES + 64, setup.reply_row_bytes = ROW_BYTES;
-    Loop *loop = afm_start(&setup, error);
-    CHECK(loop, "%s", error);
+    Loop *loop = afm_start(&setup);
+    CHECK(loop);
     return loop;
 }
 
 static int open_end(Loop *loop, LinkSetup setup) {
-    char error[TEXT];
     setup.memory = aligned_alloc(ROW_BYTES, 3 * ROW_BYTES), setup.capacity = 1;
     setup.device_address = (uint64_t)memset(setup.memory, 1, 3 * ROW_BYTES);
-    int number = afm_open(loop, &setup, error);
-    CHECK(number >= 0, "%s", error);
+    int number = afm_open(loop, &setup);
+    CHECK(number >= 0);
     return number;
 }
 
@@ -60,11 +58,11 @@ static void *send_frames(void *unused) {
 }
 
 static double time_a_window(void) {
-    const Totals *totals = &ffn->ffn.totals;
+    const Status *totals = &ffn->status;
     uint64_t first = totals->frames;
     double spent = 0, before = clock_now();
     for (int idle = 0; totals->frames < first + WINDOW_FRAMES; idle++) {
-        bool worked = ffn->ffn.decision.frames || before >= ffn->ffn.decision.until;
+        bool worked = ffn->decision.frames || before >= ffn->decision.until;
         worked |= ucp_worker_progress(ffn->setup.worker) > 0;
         ffn_role.turn(ffn);
         if (!worked && idle > 1000) sched_yield();
@@ -86,7 +84,12 @@ int main(int argument_count, char **arguments) {
     CHECK(argument_count == 3 && atoi(arguments[1]) <= LANES * MOST_SENDERS);
     count = atoi(arguments[1]) / LANES;
     Ucx far, near;
-    ffn = start((Setup){.cuda = {succeed, launch, upload, succeed, .context = &batch},
+    ffn = start((Setup){.spins = true,
+                        .gpu = &batch,
+                        .set_context = succeed,
+                        .launch = launch,
+                        .upload = upload,
+                        .query = succeed,
                         .batch = &batch,
                         .graphs = graphs,
                         .graph_rows = (int32_t[]){MAX_ROWS},
@@ -103,19 +106,19 @@ int main(int argument_count, char **arguments) {
             LinkSetup link = {.address = near.address, .key = 1, .lane = lane, .shortcut = !atoi(arguments[2])};
             link.peers_number = (uint32_t)open_end(ffn, link), link.address = far.address;
             int number = open_end(senders[i], link);
-            AWAIT(afm_state(senders[i], number, (char[TEXT]){0}) == READY);
+            AWAIT(afm_link(senders[i], number).state == READY);
             afm_route(senders[i], number, 0);
         }
     }
     lock(ffn);
     pthread_create(&(pthread_t){0}, NULL, send_frames, NULL);
-    while (ffn->ffn.totals.frames < (uint64_t)count * WARM_FRAMES) time_a_window();
-    Totals before = ffn->ffn.totals;
+    while (ffn->status.frames < (uint64_t)count * WARM_FRAMES) time_a_window();
+    Status before = ffn->status;
     size_t timed = 0;
     for (double began = clock_now(); clock_now() < began + TIMED_SECONDS && timed < MOST_WINDOWS;)
         windows[timed++] = time_a_window();
     qsort(windows, timed, sizeof *windows, ascending);
-    Totals after = ffn->ffn.totals;
+    Status after = ffn->status;
     printf("%f %f\n", windows[timed / 2] * 1e6,
            (double)(after.frames - before.frames) / (double)(after.batches - before.batches));
     fflush(stdout);

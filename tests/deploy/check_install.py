@@ -40,7 +40,7 @@ def test_install(kind, model, tmp_path):
         [target] = tmp_path.glob("*.whl")
         assert target.name.endswith(f"-py3-none-manylinux_2_28_{platform.machine()}.whl")
         names = zipfile.ZipFile(target).namelist()
-        assert "afmesh/transport/libloop.so" in names
+        assert {"afmesh/transport/libloop.so", "afmesh/transport/libmerging.so"} <= set(names)
         tops = {name.partition("/")[0] for name in names}
         assert {top for top in tops if not top.endswith(".dist-info")} == {"afmesh"}
 

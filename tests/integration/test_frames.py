@@ -20,6 +20,7 @@ from afmesh.kernels.rows import view_rows
 from afmesh.kernels.types import Routed
 from afmesh.models.ffn import FfnShard
 from afmesh.models.weights import DummyWeights
+from afmesh.runtime.errors import StartupError
 from afmesh.spec.rows import STEP_MODULUS, RowFormat, label
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
@@ -47,13 +48,11 @@ class Ends(contextlib.ExitStack):
         self.far = Inbound(row, "lo", False, self.far_fd)
         self.callback(self.near.stop), self.callback(self.far.stop)
         self.links = {}  # each lane's two ends
-        self.kept = []  # a loop may use a link's slots until it stops
 
     def accept(self, lane, capacity=CAPACITY):
         slots, request = self.near.request(CAPACITY, False, False)
         request.microbatch, request.capacity = lane, capacity
         far, accept = self.far.accept(request, False)
-        self.kept += [slots, far]
         return slots, far, accept
 
     def open(self, lane):
@@ -120,10 +119,10 @@ def ends(transport):
 
 def test_rows_and_their_reply_cross_intact(ends, transport):
     near, _ = ends.open(0)
-    assert {name.startswith("tcp/") for name in near.transports()} == {transport == "tcp"}
+    assert {name.startswith("tcp/") for name in near.endpoint().transports()} == {transport == "tcp"}
     for step, rows in enumerate((1, 100, CAPACITY), 1):
         ends.step(0, step, rows)
-    assert (ends.far.totals().frames, ends.far.totals().tokens) == (6, 2 * (101 + CAPACITY))
+    assert (ends.far.status().frames, ends.far.status().tokens) == (6, 2 * (101 + CAPACITY))
 
 
 def test_a_step_has_its_own_context_and_wait_while_later_steps_are_announced(ends):
@@ -192,6 +191,37 @@ def test_links_stay_independent_after_answers_to_others_were_lost(ends, lost):
         ends.step(lane, 2 * step + 1, CAPACITY)
 
 
+def test_a_worker_takes_another_shard_only_once_its_links_are_retired(ends):
+    near, far = ends.open(0)
+    with pytest.raises(RuntimeError, match="another shard while it served one"):
+        ends.far.start(range(1, 4), Graphs())
+    ends.near.retire(near), ends.far.retire(far)
+    ends.far.start(range(1, 4), Graphs())
+    ends.open(0)
+    ends.near.begin(0, 1, b"", True)
+    ends.exchange(0, 1, 1, 5)
+
+
+def test_another_layout_ends_all_routes_and_one_beyond_the_loops_tables_is_refused(ends):
+    near, _ = ends.open(0)
+    for stages in [range(1)] * 1025, [range(1), range(2048, 2049)]:
+        with pytest.raises(StartupError, match="at most 1024 layers and 4096 links"):
+            ends.near.resize(stages)
+    assert ends.near.routed(0)
+    ends.near.resize([range(1)] * 4)
+    assert not ends.near.routed(0)
+    ends.near.route(0, 0, near)
+    ends.step(0, 1, 5)
+
+
+def test_a_link_for_a_lane_that_the_loop_lacks_is_refused(ends):
+    slots, _, accept = ends.accept(0)
+    with pytest.raises(LinkFailed, match="there is no lane 2"):
+        ends.near.connect(slots, 2, accept)
+    ends.open(0)
+    ends.step(0, 1, 5)
+
+
 def test_a_link_that_was_overtaken_is_refused(ends):
     slots, _, accept = ends.accept(0)
     ends.open(1)
@@ -206,8 +236,7 @@ def test_a_loop_fails_if_a_peer_dies_in_the_middle_of_a_message_and_so_blocks_al
     ends.open(0)
     command = [sys.executable, "-P", dying_sender.__file__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        link, accept = ends.far.accept(LinkRequest.FromString(bytes.fromhex(peer.stdout.readline())), False)
-        ends.kept.append(link)
+        _, accept = ends.far.accept(LinkRequest.FromString(bytes.fromhex(peer.stdout.readline())), False)
         peer.communicate(accept.SerializeToString().hex(), 60)
     assert peer.returncode == -signal.SIGSEGV
     ends.near.begin(0, 1, b"", True)

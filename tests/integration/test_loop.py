@@ -39,7 +39,8 @@ CASES = [(name, *way.split("/")) for name, *ways in map(str.split, SCENARIOS.str
 def sanitized(request, tmp_path_factory):
     flags = ["-O1", "-g", "-Wall", "-Werror", f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
     path = tmp_path_factory.mktemp("loop") / "main"
-    return programs.build(path, programs.RIG.glob("*.c"), *flags, "-Wl,--wrap=clock_gettime"), SANITIZERS[request.param]
+    flags += [f"-Wl,--wrap={name}" for name in ("clock_gettime", "ucp_mem_map", "ucp_am_send_nbx")]
+    return programs.build(path, programs.RIG.glob("*.c"), *flags), SANITIZERS[request.param]
 
 
 @pytest.mark.parametrize(("scenario", "kind", "transport"), CASES)

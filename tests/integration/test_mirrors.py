@@ -9,9 +9,6 @@ from afmesh.spec import rows, sizes
 from afmesh.transport import merging, native
 from support import programs
 
-NESTED = {name: f"cuda.{name}" for name in ("set_context", "launch", "upload", "query", "flush")}
-NESTED["cuda_context"] = "cuda.context"
-
 
 def complaints(claims):
     source = '#include "loop.h"\n' + "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
@@ -27,9 +24,8 @@ def test_structures():
     for name, mirror in mirrors.items():
         claims.append(f"sizeof({name}) == {ctypes.sizeof(mirror)}")
         for field, kind in mirror._fields_:
-            path = NESTED.get(field, field)
-            member = f"(({name} *)0)->{path}"
-            claims.append(f"offsetof({name}, {path}) == {getattr(mirror, field).offset}")
+            member = f"(({name} *)0)->{field}"
+            claims.append(f"offsetof({name}, {field}) == {getattr(mirror, field).offset}")
             claims.append(f"sizeof({member}) == {ctypes.sizeof(kind)}")
             claims.append(f"_Generic({member}, double: 1, default: 0) == {int(kind is ctypes.c_double)}")
     assert not complaints(claims)
@@ -37,9 +33,9 @@ def test_structures():
 
 def test_constants():
     values = {"MAX_LANES": MAX_MICROBATCHES, "CONTEXT_BYTES": CONTEXT_BYTES}
-    values |= {name: getattr(native, name) for name in ("FRAMES_KEPT", "VISITS_KEPT", "TEXT")}
+    values |= {name: getattr(native, name) for name in ("FRAMES_KEPT", "VISITS_KEPT", "TEXT", "MAX_LAYERS")}
     values |= {name: getattr(rows, name) for name in ("ANSWERED", "BELLS", "STEP_SHIFT", "LAYER_SHIFT")}
-    values |= {name: getattr(sizes, name) for name in ("MAX_FRAMES", "MAX_ROWS")}
+    values |= {name: getattr(sizes, name) for name in ("MAX_FRAMES", "MAX_ROWS", "MAX_LINKS")}
     values |= {member.name: member.value for member in (*native.State, *merging.Reason)}
     values["COST_SIZES"] = len(merging.Merger([0], 1)._costs)
     assert not complaints(f"{name} == {value}" for name, value in values.items())

@@ -65,7 +65,7 @@ void frozen_peer(Kind kind) {
     usleep(20000);
     end_close(pair.near);
     AWAIT(answered(&lanes[0], label));
-    unlock(ffn->loop);
+    unlock(&ffn->loop);
     CHECK(run_step(&lanes[1], CAPACITY));
     end_close(pair.far);
     free(pair.near.memory), free(pair.far.memory);
@@ -84,19 +84,19 @@ void graphs(Kind kind) {
         }
     }
     CHECK(ffn->on_host == 2 * LAYERS && ffn->launches == (2 * SIZES - 1) * 2 * LAYERS);
-    CHECK(!*afm_error(ffn->loop) && !*afm_error(attention->loop));
+    CHECK(!*afm_status(ffn->loop).error && !*afm_status(attention->loop).error);
     stop();
 }
 
 void another_shard(Kind kind) {
     start(kind);
-    CHECK(run_step(&lanes[0], 1) && !ffn_move(ffn, 0, 1, 1), "it has links");
+    CHECK(run_step(&lanes[0], 1));
     unroute(&lanes[0]), unroute(&lanes[1]);
-    CHECK(ffn_move(ffn, 0, 1, 1));
+    ffn_move(ffn, 1, 1);
     route(&lanes[0], 0, ffn);
     CHECK(!run_step(&lanes[0], 1), "it serves a layer that it has left");
     unroute(&lanes[0]);
-    CHECK(ffn_move(ffn, 0, 0, LAYERS));
+    ffn_move(ffn, 0, LAYERS);
     route(&lanes[0], 0, ffn), route(&lanes[1], 0, ffn);
     CHECK(run_step(&lanes[0], 1) && run_step(&lanes[1], CAPACITY));
     stop();
@@ -113,11 +113,12 @@ void cuda_errors(Kind kind) {
         if (errors[i] == &ffn->query_error) {
             AWAIT(ffn->launches);
             skip_seconds(1), usleep(20000);
-            CHECK(!*afm_error(ffn->loop), "a slow batch is no error");
+            CHECK(!*afm_status(ffn->loop).error, "a slow batch is no error");
             *errors[i] = 700;
         }
-        AWAIT(*afm_error(ffn->loop));
-        CHECK(strstr(afm_error(ffn->loop), "CUDA error 700") && strstr(afm_error(ffn->loop), during[i]));
+        AWAIT(*afm_status(ffn->loop).error);
+        Status status = afm_status(ffn->loop);
+        CHECK(strstr(status.error, "CUDA error 700") && strstr(status.error, during[i]));
         ffn->stalled = false;
         stop();
     }

@@ -144,10 +144,10 @@ static void expect_taken(Message message) {
 }
 
 static void expect_refused(Message message, const char *reason) {
-    char failure[TEXT];
     post(message);
-    PUMP(afm_state(target->loop, end.number, failure) == FAILED);
-    CHECK(*failure && strstr(failure, reason), "it says '%s' and not '%s'", failure, reason);
+    PUMP(end_state(end) == FAILED);
+    LinkStatus status = afm_link(target->loop, end.number);
+    CHECK(*status.failure && strstr(status.failure, reason), "it says '%s' and not '%s'", status.failure, reason);
     if (target == attention && victim.step) AWAIT(lane_released());
 }
 
@@ -241,7 +241,7 @@ void fuzz_attention(Kind kind) { fuzz(kind, false); }
 static bool is_landing(void) {
     lock(target->loop);
     bool landing = target->loop->links[end.number].landing;
-    unlock(target->loop);
+    unlock(&target->loop);
     return landing;
 }
 

@@ -2,21 +2,20 @@
 #include "rig.h"
 
 End end_open(Worker *worker, LinkSetup setup) {
-    char error[TEXT];
     if (!setup.memory) setup.memory = calloc(CAPACITY, FRAME_BYTES + REPLY_BYTES);
     setup.device_address = (uint64_t)setup.memory, setup.capacity = CAPACITY;
     setup.on_gpu = worker->kind != CPU, setup.shortcut = worker->kind == SHORTCUT;
-    int number = afm_open(worker->loop, &setup, error);
-    CHECK(number >= 0, "%s", error);
+    int number = afm_open(worker->loop, &setup);
+    CHECK(number >= 0);
     CHECK(number < LINKS, "numbers are not used again");
     return (End){worker, number, setup.memory, setup.key};
 }
 
-State end_state(End end) { return afm_state(end.worker->loop, end.number, (char[TEXT]){0}); }
+enum State end_state(End end) { return afm_link(end.worker->loop, end.number).state; }
 
 bool end_says(End end, const char *words) {
-    char failure[TEXT];
-    return afm_state(end.worker->loop, end.number, failure) == FAILED && strstr(failure, words);
+    LinkStatus status = afm_link(end.worker->loop, end.number);
+    return status.state == FAILED && strstr(status.failure, words);
 }
 
 void end_close(End end) {

@@ -24,10 +24,10 @@ static Worker *ffn_of(const Driver *driver, uint32_t shard) {
 static void mend(Driver *driver) {
     for (uint32_t shard = 0; shard < shape.stages * shape.width; shard++) {
         for (Pair *pair = &driver->pairs[shard]; pair_broken(*pair); reopened++) {
-            char near[TEXT], far[TEXT];
-            afm_state(pair->near.worker->loop, pair->near.number, near);
-            afm_state(pair->far.worker->loop, pair->far.number, far);
-            CHECK(!strcmp(near, "a fault") || !strcmp(far, "a fault"), "'%s' and '%s'", near, far);
+            LinkStatus near = afm_link(pair->near.worker->loop, pair->near.number);
+            LinkStatus far = afm_link(pair->far.worker->loop, pair->far.number);
+            CHECK(!strcmp(near.failure, "a fault") || !strcmp(far.failure, "a fault"), "'%s' and '%s'", near.failure,
+                  far.failure);
             pair_close(*pair);
             if (!below(3)) abandon_open(driver->worker, ffn_of(driver, shard));
             route(driver, (int)shard, ffn_of(driver, shard));
@@ -71,7 +71,7 @@ static void cause_fault(void) {
     if (below(4))
         afm_fail(worker->loop, (int)below(shape.senders * shape.lanes), "a fault");
     else
-        lock(worker->loop), usleep(below(20000)), unlock(worker->loop);
+        lock(worker->loop), usleep(below(20000)), unlock(&worker->loop);
     if (worker->setup.batch) afm_history(worker->loop, frames), afm_visits(worker->loop, visits);
 }
 

@@ -48,7 +48,7 @@ typedef struct {
     // An FFN worker's.
     int shard;
     Batch batch;
-    Entry device_table[MAX_FRAMES];
+    struct Entry device_table[MAX_FRAMES];
     void *graphs[LAYERS * SIZES];
     pthread_t device;
     atomic_bool launched, stopping, stalled;
@@ -84,11 +84,11 @@ Ucx ucx_start(void);
 void ucx_stop(Ucx *ucx);
 Worker *attention_start(Kind kind, uint32_t lanes, uint32_t stages, uint32_t width);
 Worker *ffn_start(Kind kind, int shard, uint32_t first_layer, uint32_t layers);
-bool ffn_move(Worker *worker, int shard, uint32_t first_layer, uint32_t layers); // false if the loop refuses
+void ffn_move(Worker *worker, uint32_t first_layer, uint32_t layers);
 void worker_stop(Worker *worker);
 
 End end_open(Worker *worker, LinkSetup setup); // with slots of its own, unless `setup` has some
-State end_state(End end);
+enum State end_state(End end);
 bool end_says(End end, const char *words);
 void end_close(End end); // leaves its memory
 Pair pair_open(Worker *attention, uint32_t lane, Worker *ffn);

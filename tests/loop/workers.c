@@ -1,6 +1,4 @@
 // Starts workers, and stands in for an FFN worker's device and for the CUDA driver, which checks how it is called.
-#include <sys/eventfd.h>
-
 #include "rig.h"
 
 const int32_t GRAPH_ROWS[SIZES] = {2, 16, 256};
@@ -25,7 +23,7 @@ static int launch(void *graph, void *stream) {
     current->launches++;
     if (current->launch_error) return current->launch_error;
     current->launched = true;
-    raise_fd(current->setup.work_fd);
+    eventfd_write(current->setup.work_fd, 1);
     return 0;
 }
 
@@ -44,19 +42,22 @@ static void note_rows(Link *link) {
     (worker->setup.batch ? &ffn_role : &attention_role)->received(link);
 }
 
-// The fake GPU's memory is the host's, so UCX is told that.
-static ucs_status_t map_as_host(ucp_context_h context, const ucp_mem_map_params_t *asked, ucp_mem_h *registration) {
+// The fake GPU's memory is the host's, so UCX is told that. The linker sends these two calls here.
+__typeof__(ucp_mem_map) __real_ucp_mem_map;
+__typeof__(ucp_am_send_nbx) __real_ucp_am_send_nbx;
+
+ucs_status_t __wrap_ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *asked, ucp_mem_h *registration) {
     ucp_mem_map_params_t memory = *asked;
     memory.memory_type = UCS_MEMORY_TYPE_HOST;
-    return ucp_mem_map(context, &memory, registration);
+    return __real_ucp_mem_map(context, &memory, registration);
 }
 
-static ucs_status_ptr_t send_as_host(ucp_ep_h endpoint, unsigned id, const void *header, size_t header_bytes,
-                                     const void *rows, size_t bytes, const ucp_request_param_t *asked) {
+ucs_status_ptr_t __wrap_ucp_am_send_nbx(ucp_ep_h endpoint, unsigned id, const void *header, size_t header_bytes,
+                                        const void *rows, size_t bytes, const ucp_request_param_t *asked) {
     ucp_request_param_t how = *asked;
     how.memory_type = UCS_MEMORY_TYPE_HOST;
     CHECK(!current || current->kind != SHORTCUT || !bytes);
-    ucs_status_ptr_t request = ucp_am_send_nbx(endpoint, id, header, header_bytes, rows, bytes, &how);
+    ucs_status_ptr_t request = __real_ucp_am_send_nbx(endpoint, id, header, header_bytes, rows, bytes, &how);
     if (current && current->send_microseconds) usleep((useconds_t)current->send_microseconds);
     return request;
 }
@@ -65,16 +66,17 @@ static Worker *start(Worker *worker, Kind kind) {
     Setup *setup = &worker->setup;
     worker->ucx = ucx_start(), worker->kind = kind;
     setup->context = worker->ucx.context, setup->worker = worker->ucx.worker, setup->stream = worker;
-    setup->news_fd = eventfd(0, EFD_NONBLOCK), setup->work_fd = eventfd(0, 0);
+    setup->news_fd = eventfd(0, EFD_NONBLOCK), setup->wake_fd = eventfd(0, EFD_NONBLOCK),
+    setup->work_fd = eventfd(0, 0);
     setup->frame_row_bytes = FRAME_BYTES, setup->reply_row_bytes = REPLY_BYTES;
-    if (kind != CPU) setup->cuda = (Cuda){set_context, launch, upload, query, flush, worker};
-    char error[TEXT];
-    Loop *loop = worker->loop = afm_start(setup, error);
-    CHECK(loop, "%s", error);
-    lock(loop);
+    if (kind != CPU) {
+        setup->gpu = worker, setup->spins = true, setup->set_context = set_context;
+        setup->launch = launch, setup->upload = upload, setup->query = query, setup->flush = flush;
+    }
+    Loop *loop = worker->loop = afm_start(setup);
+    CHECK(loop);
+    LOCKED(loop);
     worker->role = *loop->role, worker->role.received = note_rows, loop->role = &worker->role;
-    loop->ucp_mem_map = map_as_host, loop->ucp_am_send_nbx = send_as_host;
-    unlock(loop);
     return worker;
 }
 
@@ -88,18 +90,17 @@ Worker *attention_start(Kind kind, uint32_t lanes, uint32_t stages, uint32_t wid
     return start(worker, kind);
 }
 
-static void check_flushed(Worker *worker, Entry entry) {
-    lock(worker->loop);
+static void check_flushed(Worker *worker, struct Entry entry) {
+    LOCKED(worker->loop);
     for (int i = 0; i < worker->loop->links_used; i++)
         if (worker->loop->links[i].setup.device_address == entry.frame) CHECK(!worker->unflushed[i]);
-    unlock(worker->loop);
 }
 
 // A reply's word is its frame's, plus a number for the layer and the shard.
 static void compute(Worker *worker) {
-    const Entry *table = worker->kind == CPU ? worker->batch.table : worker->device_table;
+    const struct Entry *table = worker->kind == CPU ? worker->batch.table : worker->device_table;
     uint64_t rows = 0, added = (uint64_t)(100 * worker->batch.layer + worker->shard + 1);
-    for (const Entry *entry = table; entry < table + MAX_FRAMES; rows += entry++->rows) {
+    for (const struct Entry *entry = table; entry < table + MAX_FRAMES; rows += entry++->rows) {
         if (entry->rows && worker->kind == GPU) check_flushed(worker, *entry);
         for (uint64_t row = 0; row < entry->rows; row++) {
             const uint64_t *in = (uint64_t *)(entry->frame + row * FRAME_BYTES);
@@ -109,6 +110,11 @@ static void compute(Worker *worker) {
     }
     CHECK(rows == (uint64_t)worker->batch.rows);
     worker->merged += worker->batch.frames > 1;
+}
+
+static void spin(Worker *worker, bool spins) {
+    worker->setup.spins = spins;
+    afm_configure(worker->loop, &worker->setup);
 }
 
 static void *run_device(void *argument) {
@@ -123,7 +129,7 @@ static void *run_device(void *argument) {
         if (worker->pass_microseconds) usleep((useconds_t)worker->pass_microseconds);
         AWAIT(!worker->stalled);
         compute(worker);
-        if (worker->kind == CPU && !below(16)) afm_spin(worker->loop, !below(4));
+        if (worker->kind == CPU && !below(16)) spin(worker, !below(4));
         worker->kind == CPU ? afm_signal(worker->loop, &worker->batch.done, 1) : (void)(worker->batch.done = 1);
     }
     return NULL;
@@ -149,24 +155,20 @@ Worker *ffn_start(Kind kind, int shard, uint32_t first_layer, uint32_t layers) {
     return worker;
 }
 
-bool ffn_move(Worker *worker, int shard, uint32_t first_layer, uint32_t layers) {
-    Setup setup = worker->setup;
-    setup.first_layer = first_layer, setup.layers = layers;
-    if (!afm_reload(worker->loop, &setup)) return false;
-    worker->shard = shard;
+void ffn_move(Worker *worker, uint32_t first_layer, uint32_t layers) {
+    worker->setup.first_layer = first_layer, worker->setup.layers = layers;
     capture(worker, first_layer, layers);
-    memset(worker->device_table, 0, sizeof worker->device_table);
-    return true;
+    afm_configure(worker->loop, &worker->setup);
 }
 
 void worker_stop(Worker *worker) {
     if (worker->setup.batch) {
         worker->stopping = true;
-        raise_fd(worker->setup.work_fd);
+        eventfd_write(worker->setup.work_fd, 1);
         pthread_join(worker->device, NULL);
     }
     afm_stop(worker->loop);
     ucx_stop(&worker->ucx);
-    close(worker->setup.news_fd), close(worker->setup.work_fd);
+    close(worker->setup.news_fd), close(worker->setup.wake_fd), close(worker->setup.work_fd);
     free(worker);
 }

@@ -1,9 +1,13 @@
 """Which port a worker takes, what it reads from UCX, and where a link's slots lie, on made-up hosts."""
 
+from types import SimpleNamespace
+
 import pytest
+from cuda.bindings.driver import CUflushGPUDirectRDMAWritesOptions as Flushing
+from cuda.bindings.driver import CUGPUDirectRDMAWritesOrdering as Ordering
 
 from afmesh.runtime.errors import StartupError
-from afmesh.transport import ucx
+from afmesh.transport import cuda, ucx
 from afmesh.transport.devices import choose_devices, rdma_ports
 from afmesh.transport.reach import Reach
 from afmesh.v1.registry_pb2 import Member
@@ -95,20 +99,26 @@ def test_an_endpoints_lanes(lanes, transports, by_nic):
         f"#                 lane[{index}]: {index + 9:2d}:{name} md[4]  -> md[4]/ib/sysdev[255] seg 8256 {uses}\n"
         for index, (name, uses) in enumerate(lanes.items())
     )
-    assert (ucx.transports(description), ucx.pulls_by_nic(description)) == (transports, by_nic)
+    endpoint = ucx.Endpoint(description)
+    assert (endpoint.transports(), endpoint.pulls_by_nic()) == (transports, by_nic)
 
 
 @pytest.mark.parametrize(
-    ("gpu_direct", "ordered", "can_flush", "reach"),
+    ("gpu_direct", "ordering", "flushing", "reach"),
     [
-        (True, True, False, Reach(nic=True, ipc=True)),
-        (True, False, True, Reach(nic=True, ipc=True, flushes=True)),
-        (True, False, False, Reach()),
-        (False, False, False, Reach(ipc=True)),
+        (True, Ordering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER, 0, Reach(nic=True, ipc=True)),
+        (True, 0, Flushing.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, Reach(nic=True, ipc=True, flushes=True)),
+        (True, 0, Flushing.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS, Reach()),
+        (False, 0, 0, Reach(ipc=True)),
     ],
 )
-def test_a_nic_writes_to_gpu_memory_only_if_kernels_will_see_it(gpu_direct, ordered, can_flush, reach):
-    assert Reach.of(gpu_direct, True, ordered, can_flush) == reach
+def test_a_nic_writes_to_gpu_memory_only_if_kernels_will_see_it(
+    monkeypatch, caplog, gpu_direct, ordering, flushing, reach
+):
+    attributes = {"GPU_DIRECT_RDMA_WRITES_ORDERING": ordering, "GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS": flushing}
+    monkeypatch.setattr(cuda, "attribute", attributes.get)
+    assert Reach.find(SimpleNamespace(gpu_direct=gpu_direct, cuda_ipc=True, ports=["mlx5_0:1"])) == reach
+    assert ("no GPUDirect RDMA" in caplog.text) != reach.nic
 
 
 @pytest.mark.parametrize(

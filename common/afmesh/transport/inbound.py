@@ -32,31 +32,25 @@ class Graphs(NamedTuple):
 
 class Inbound(Sidecar):
     def __init__(self, row: RowFormat, net_devices: str, on_gpu: bool, work_fd: int) -> None:
-        super().__init__(row, net_devices, on_gpu, work_fd)
         self._memory = HostMemory(ctypes.sizeof(native.Batch), on_gpu)
         self.batch = native.Batch.from_buffer(self._memory.bytes)
         self.done_address = self._memory.device_address  # of the word that a batch's last kernel raises
-        self._spins = False
+        super().__init__(row, net_devices, on_gpu, work_fd, batch=self._memory.address)
 
     def start(self, layers: range, graphs: Graphs) -> None:
-        """Call it again for another shard, once every link is given up and no batch runs."""
-        handles = (ctypes.c_void_p * len(graphs.handles))(*graphs.handles)
-        rows = (ctypes.c_int32 * len(graphs.rows))(*graphs.rows)
-        shard = {
-            "first_layer": layers.start, "layers": len(layers), "stream": graphs.stream, "device_table": graphs.table,
-            "graphs": ctypes.addressof(handles), "graph_rows": ctypes.addressof(rows), "sizes": len(rows),
-        }  # fmt: skip
-        if self not in self._running:
-            self._start(batch=self._memory.address, **shard)
-        elif not library.afm_reload(self._loop, ctypes.byref(native.Setup(**shard))):
+        """Call it again for another shard, once every link is retired and no batch runs."""
+        if self.status().running or not all(link.retired for link in self._links):
             raise RuntimeError("the loop was given another shard while it served one")
-        self._in_use = handles, rows
+        ctypes.memset(self.batch.table, 0, ctypes.sizeof(self.batch.table))  # as the new table on the device is
+        self.replace_graphs(graphs.handles)
+        self._configure(
+            first_layer=layers.start, layers=len(layers), stream=graphs.stream, device_table=graphs.table,
+            graph_rows=np.array(graphs.rows, np.int32), sizes=len(graphs.rows),
+        )  # fmt: skip
 
-    def replace_graphs(self, given: Sequence[int]) -> None:
+    def replace_graphs(self, handles: Sequence[int]) -> None:
         """At any time. Keep the former ones until the device has passed this point."""
-        handles = (ctypes.c_void_p * len(given))(*given)
-        library.afm_replace_graphs(self._loop, handles)
-        self._in_use = handles, self._in_use[1]
+        self._configure(graphs=np.array(handles, np.uint64))
 
     def accept(self, request: LinkRequest, shortcut: bool) -> tuple[Link, LinkAccept]:
         slots = None
@@ -86,21 +80,16 @@ class Inbound(Sidecar):
 
     def spin(self, spins: bool) -> None:
         """Whether a CPU worker's threads stay awake between batches. It saves their waking, and takes their cores."""
-        self._spins = spins
-        library.afm_spin(self._loop, spins)
+        self._configure(spins=spins or self.on_gpu)
 
     def linger(self) -> None:
         """If they do, waits a little for the next batch."""
-        if self._spins:
+        if self._setup.spins and not self.on_gpu:
             native.await_batch(self._memory.address, _LINGER_SECONDS)
 
     def finish(self) -> None:
         """For a CPU, once it has written the batch's replies."""
         library.afm_signal(self._loop, self._memory.address, 1)
-
-    def totals(self) -> Any:
-        library.afm_totals(self._loop, ctypes.byref(totals := native.Totals()))
-        return totals
 
     def history(self) -> NDArray[Any]:
         """The latest frames that were answered, oldest first, with the fields of `native.PastFrame`."""

@@ -1,12 +1,11 @@
-"""The loop's own merging policy, for simulations. csrc/merging.h explains it."""
+"""The loop's own merging policy, for simulations, which need no UCX. csrc/merging.h explains it."""
 
-import ctypes
-from ctypes import c_bool, c_double, c_int32
+from ctypes import byref, c_bool, c_double, c_int32, c_void_p
 from enum import IntEnum
 from typing import NamedTuple
 
 from afmesh.spec.sizes import MAX_FRAMES
-from afmesh.transport.native import library, structure
+from afmesh.transport.binding import load, structure
 
 MAX_HOLD_SECONDS = 0.1
 Reason = IntEnum(
@@ -14,6 +13,11 @@ Reason = IntEnum(
 )
 _Sender = structure((c_double, "since answered pace latest head"), (c_int32, "lane layer rows"), (c_bool, "waiting"))
 _Decision = structure((c_double, "until"), (c_int32, "reason frames"), (c_int32 * MAX_FRAMES, "senders"))
+library = load(
+    "libmerging.so",
+    arrive=[None, c_int32, c_int32, c_double, c_double], answer=[None, c_int32, c_double],
+    observe=[None, c_int32, c_double], decide=[None, c_int32, c_int32, c_void_p, c_double, c_void_p],
+)  # fmt: skip
 
 
 class Decision(NamedTuple):
@@ -33,16 +37,16 @@ class Merger:
 
     def arrive(self, sender: int, layer: int, rows: int, computed: float, now: float) -> None:
         """Layers count from the shard's first. A bell without rows needs no batch."""
-        library.afm_arrive(ctypes.byref(self.senders[sender]), layer, rows, computed, now)
+        library.afm_arrive(byref(self.senders[sender]), layer, rows, computed, now)
         if not rows:
-            library.afm_answer(ctypes.byref(self.senders[sender]), self._layers, now)
+            library.afm_answer(byref(self.senders[sender]), self._layers, now)
 
     def finish(self, batch: list[int], seconds: float, now: float) -> None:
         library.afm_observe(self._costs, sum(self.senders[sender].rows for sender in batch), seconds)
         for sender in batch:
-            library.afm_answer(ctypes.byref(self.senders[sender]), self._layers, now)
+            library.afm_answer(byref(self.senders[sender]), self._layers, now)
 
     def decide(self, now: float) -> Decision:
         out = self._decision
-        library.afm_decide(self.senders, len(self.senders), self._layers, self._costs, now, ctypes.byref(out))
+        library.afm_decide(self.senders, len(self.senders), self._layers, self._costs, now, byref(out))
         return Decision(out.senders[: out.frames], Reason(out.reason), out.until)

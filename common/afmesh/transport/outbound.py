@@ -1,13 +1,12 @@
 """An attention worker's sidecar. A lane's device fills the slots, rings a bell for each, and waits on one word."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from afmesh.runtime.telemetry import CONTEXT_BYTES
 from afmesh.spec.rows import ANSWERED, BELLS, LAYER_SHIFT, RowFormat
-from afmesh.spec.sizes import MAX_LINKS
-from afmesh.transport import native
 from afmesh.transport.native import library
 from afmesh.transport.sidecar import Link, Sidecar
 from afmesh.transport.slots import HostMemory, Slots
@@ -21,32 +20,24 @@ class Position(NamedTuple):
     awaiting: bool = False  # replies to that
 
 
-def _layout(stages: Sequence[range]) -> tuple[object, dict[str, int]]:
-    """Memory that must outlast the loop's use of it, and the fields of a `Setup`."""
-    first = (ctypes.c_uint32 * len(stages))(*(stage.start for stage in stages))
-    return first, {"shards": stages[-1].stop, "width": len(stages[0]), "first_shard": ctypes.addressof(first)}
-
-
 class Outbound(Sidecar):
     def __init__(
         self, row: RowFormat, net_devices: str, on_gpu: bool, work_fd: int, lanes: int, stages: Sequence[range],
         room: int = 0,
     ) -> None:  # fmt: skip
         """`stages` has, for each layer, the shards whose replies add up to its output. They may grow to `room`."""
-        super().__init__(row, net_devices, on_gpu, work_fd)
         self.signals = [HostMemory(8 * (BELLS + max(len(stages[0]), room)), on_gpu) for _ in range(lanes)]
         self._words = [memoryview(memory.bytes).cast("Q") for memory in self.signals]
-        self._calls_cuda: dict[tuple[int, int], bool] = {}
-        self._first_shard, layout = _layout(stages)
-        self._start(layers=len(stages), lanes=lanes, signals=tuple(own.address for own in self.signals), **layout)
+        addresses = tuple(own.address for own in self.signals)
+        super().__init__(row, net_devices, on_gpu, work_fd, lanes=lanes, signals=addresses)
+        self.resize(stages)
 
     def resize(self, stages: Sequence[range]) -> None:
         """While no step runs. Every link must then be routed again."""
         assert BELLS + len(stages[0]) <= len(self._words[0])
-        assert stages[-1].stop <= MAX_LINKS
-        first_shard, layout = _layout(stages)
-        library.afm_resize(self._loop, ctypes.byref(native.Setup(**layout)))
-        self._first_shard, self._calls_cuda = first_shard, {}
+        first = np.array([stage.start for stage in stages], np.uint32)
+        self._configure(layers=len(stages), shards=stages[-1].stop, width=len(stages[0]), first_shard=first)
+        self._calls_cuda: dict[tuple[int, int], bool] = {}
 
     def request(self, capacity: int, in_gpu_memory: bool, shortcut: bool) -> tuple[Slots, LinkRequest]:
         """The slots of a new link, and what the sidecar has to say in asking for it."""
@@ -61,7 +52,7 @@ class Outbound(Sidecar):
     def route(self, lane: int, shard: int, link: Link) -> None:
         """Has a ready link carry its lane's frames to a shard. Call it between two steps."""
         library.afm_route(self._loop, link.number, shard)
-        by_nic = self.reach.nic and link.pulls_by_nic() and not self.reach.flushes
+        by_nic = self.reach.nic and link.endpoint().pulls_by_nic() and not self.reach.flushes
         self._calls_cuda[lane, shard] = link.slots.in_gpu_memory and not link.shortcut and not by_nic
 
     @property

@@ -4,10 +4,15 @@ If nothing can fetch them from there directly, they lie in pinned host memory, w
 would stage them.
 """
 
+import logging
 from dataclasses import dataclass
 
 from afmesh.runtime.hardware import is_mig
+from afmesh.transport import cuda
+from afmesh.transport.ucx import UcxWorker
 from afmesh.v1.registry_pb2 import Member
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,16 @@ class Reach:
     flushes: bool = False  # the NIC's writes need a flush before a kernel reads them
 
     @classmethod
-    def of(cls, gpu_direct: bool, cuda_ipc: bool, ordered: bool, can_flush: bool) -> "Reach":
-        if gpu_direct and not (ordered or can_flush):
-            return cls()  # kernels could read stale rows, and UCX may choose the NIC within a host too
-        return cls(gpu_direct, cuda_ipc, gpu_direct and not ordered)
+    def find(cls, ucx: UcxWorker) -> "Reach":
+        """For the current GPU."""
+        ordered = cuda.attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= 100  # for its own kernels. An A100's are not
+        can_flush = cuda.attribute("GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & 1  # from the host
+        if ucx.gpu_direct and (ordered or can_flush):
+            return cls(True, ucx.cuda_ipc, not ordered)
+        if ucx.ports:
+            cause = "this GPU cannot order a NIC's writes" if ucx.gpu_direct else "UCX cannot register GPU memory"
+            log.warning("no GPUDirect RDMA, as %s: frames between hosts pass through host memory", cause)
+        return cls(ipc=ucx.cuda_ipc and not ucx.gpu_direct)  # which UCX might choose within a host too
 
     def in_gpu_memory(self, me: Member, peer: Member, shortcut: bool) -> bool:
         if not (me.gpu and peer.gpu):

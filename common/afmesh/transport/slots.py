@@ -6,11 +6,13 @@ import mmap
 import os
 import secrets
 
+from cuda.bindings.driver import CUipcMemHandle
+
 from afmesh.spec.rows import RowFormat
 from afmesh.transport import cuda
 from afmesh.v1.ffn_pb2 import Shortcut
 
-_NONCE_BYTES = 16
+_NONCE_BYTES, _HANDLE_BYTES = 16, 64
 
 
 class HostMemory:
@@ -42,22 +44,24 @@ class Slots:
         self = cls(row, capacity, in_gpu_memory)
         if in_gpu_memory:
             self.address = self.frame_address = cuda.allocate(self.size + _NONCE_BYTES)
-            self._cleanup.callback(cuda.free, self.address)
+            self._cleanup.callback(cuda.call, "cuMemFree", self.address)
             cuda.write(self.address + self.size, secrets.token_bytes(_NONCE_BYTES))
         else:
             self.host = HostMemory(self.size, on_gpu)
             self.address, self.frame_address = self.host.address, self.host.device_address
             if on_gpu:
-                self._cleanup.callback(cuda.unpin, self.address)
+                self._cleanup.callback(cuda.call, "cuMemHostUnregister", self.address)
         return self
 
     @classmethod
     def attach(cls, row: RowFormat, capacity: int, offer: Shortcut) -> "Slots":
         """Maps a sender's. Raises CudaError if they are out of reach."""
-        self = cls(row, capacity, in_gpu_memory=True)
+        self, handle = cls(row, capacity, in_gpu_memory=True), CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), offer.cuda_ipc_handle.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
         with self._cleanup:
-            self.address, size = cuda.attach(offer.cuda_ipc_handle)
-            self._cleanup.callback(cuda.detach, self.address)
+            self.address = int(cuda.call("cuIpcOpenMemHandle", handle, 1))  # 1: CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            self._cleanup.callback(cuda.call, "cuIpcCloseMemHandle", self.address)
+            size = int(cuda.call("cuMemGetAddressRange", self.address))
             if size < self.size + _NONCE_BYTES or self._nonce() != offer.nonce:
                 raise cuda.CudaError("its handle names other memory here")
             self._cleanup.callback(cuda.write, self.address + self.size, bytes(_NONCE_BYTES))  # says that it has let go
@@ -68,7 +72,8 @@ class Slots:
         return cuda.read(self.address + self.size, _NONCE_BYTES)
 
     def offer(self) -> Shortcut:
-        return Shortcut(cuda_ipc_handle=cuda.export(self.address), nonce=self._nonce())
+        handle = cuda.call("cuIpcGetMemHandle", self.address)
+        return Shortcut(cuda_ipc_handle=ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), nonce=self._nonce())
 
     def release(self) -> bool:
         """Frees them, unless a peer that mapped them is alive and has not let go: a frozen one may yet write."""

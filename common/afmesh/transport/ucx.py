@@ -3,7 +3,8 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from afmesh.runtime.config import MAX_MICROBATCHES
 
@@ -50,16 +51,27 @@ def rdma_ports(resources: Iterable[str]) -> list[str]:
     return sorted({name.partition("/")[2] for name in resources if name.startswith(_RDMA_TRANSPORTS)})
 
 
-def transports(description: str, uses: str = "am|rma_bw") -> list[str]:
-    """What carries an endpoint's messages, such as "tcp/eth0", from UCX's description of it."""
-    lanes = re.findall(r"lane\[\d+\]:\s+\d+:(\S+)\.\d+ (.*)", description)
-    return list(dict.fromkeys(name for name, rest in lanes if re.search(rf"\b({uses})\b", rest)))
+def printed(print_to: Callable[[ctypes.c_void_p], object]) -> str:
+    """What a call of UCX's writes to a C stream."""
+    libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(16384)
+    libc.fmemopen.restype = ctypes.c_void_p
+    print_to(stream := ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w")))
+    libc.fclose(stream)
+    return text.value.decode(errors="replace")
 
 
-def pulls_by_nic(description: str) -> bool:
-    """Whether only a NIC fetches an endpoint's rows. With no lane to pull on, UCX stages them through messages."""
-    pulling = transports(description, "rma_bw")
-    return bool(pulling) and all(name.startswith(_RDMA_TRANSPORTS) for name in pulling)
+class Endpoint(NamedTuple):
+    description: str  # in UCX's words
+
+    def transports(self, uses: str = "am|rma_bw") -> list[str]:
+        """What carries its messages, such as "tcp/eth0"."""
+        lanes = re.findall(r"lane\[\d+\]:\s+\d+:(\S+)\.\d+ (.*)", self.description)
+        return list(dict.fromkeys(name for name, rest in lanes if re.search(rf"\b({uses})\b", rest)))
+
+    def pulls_by_nic(self) -> bool:
+        """Whether only a NIC fetches its rows. With no lane to pull on, UCX stages them through messages."""
+        pulling = self.transports("rma_bw")
+        return bool(pulling) and all(name.startswith(_RDMA_TRANSPORTS) for name in pulling)
 
 
 class UcxWorker:
@@ -79,10 +91,6 @@ class UcxWorker:
 
     def domains_for(self, memory_type: str) -> set[str]:
         """The memory domains on which UCX registers memory of this type, when it is made to try."""
-        libc, ucp = ctypes.CDLL(None), ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
-        libc.fmemopen.restype = ctypes.c_void_p
-        text = ctypes.create_string_buffer(4096)
-        stream = ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w"))
-        ucp.ucp_mem_print_info(f"2m,{memory_type}".encode(), ctypes.c_void_p(self.context.handle), stream)
-        libc.fclose(stream)
-        return set(" ".join(re.findall(r"registered on:(.*)", text.value.decode())).split())
+        show, context = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_mem_print_info, self.context.handle
+        text = printed(lambda stream: show(f"2m,{memory_type}".encode(), ctypes.c_void_p(context), stream))
+        return set(" ".join(re.findall(r"registered on:(.*)", text)).split())

@@ -30,6 +30,12 @@ class Timing(NamedTuple):
     gpu_direct: bool  # whether a NIC fetched the rows straight from GPU memory
 
 
+def _use_gpu(name: str) -> None:
+    """Gives this thread the GPU's context, as torch would."""
+    device = cuda.call("cuDeviceGet", cuda.gpu_index(name))
+    cuda.call("cuCtxSetCurrent", cuda.call("cuDevicePrimaryCtxRetain", device))
+
+
 def _read(slots: Slots, offset: int, size: int) -> bytes:
     return cuda.read(slots.address + offset, size) if slots.in_gpu_memory else slots.host.bytes[offset : offset + size]
 
@@ -59,7 +65,7 @@ def send(pipe_fd: int, net_devices: str, gpu: str) -> Timing:
     from afmesh.transport.outbound import Outbound
 
     if on_gpu := bool(gpu):
-        cuda.use_gpu(gpu)
+        _use_gpu(gpu)
     pipe, work_fd = Connection(pipe_fd), os.eventfd(0)
     sidecar = Outbound(_ROW, net_devices, on_gpu, work_fd, lanes=1, stages=[range(1)])
     in_gpu_memory = sidecar.reach.nic or sidecar.reach.ipc  # if UCX cannot fetch them there, no worker's slots are
@@ -89,7 +95,8 @@ def send(pipe_fd: int, net_devices: str, gpu: str) -> Timing:
             if number in _CHECKED and _read(slots, slots.reply_offset, size) != content:
                 raise RuntimeError(f"{size} bytes came back changed")
         medians[size] = statistics.median(times[_TIMED])
-    timing = Timing(", ".join(link.transports()), medians, sidecar.reach.nic and link.pulls_by_nic())
+    endpoint = link.endpoint()
+    timing = Timing(", ".join(endpoint.transports()), medians, sidecar.reach.nic and endpoint.pulls_by_nic())
     pipe.send_bytes(b"")
     return timing
 
@@ -99,7 +106,7 @@ def answer(pipe_fd: int, net_devices: str, gpu: str) -> None:
     from afmesh.transport.inbound import Graphs, Inbound
 
     if on_gpu := bool(gpu):
-        cuda.use_gpu(gpu)
+        _use_gpu(gpu)
     pipe, work_fd = Connection(pipe_fd), os.eventfd(0)
     sidecar = Inbound(_ROW, net_devices, on_gpu, work_fd)
     sidecar.start(range(1), Graphs(table=cuda.allocate(len(bytes(sidecar.batch.table))) if on_gpu else 0))

@@ -42,7 +42,7 @@ class FfnService(FfnServicer):
     @property
     def idle(self) -> bool:
         """Whether it has no link, and no batch is left of one."""
-        return not self._links and not self._sidecar.totals().running
+        return not self._links and not self._sidecar.status().running
 
     async def Link(self, request: LinkRequest, context: Any) -> AsyncIterator[LinkAccept]:
         mesh, thread, sidecar = self._worker.mesh, self._worker.thread, self._sidecar
@@ -135,7 +135,7 @@ class FfnService(FfnServicer):
             telemetry.emit("ffn", context, parent, visit.began, visit.ended, attributes, server=True)
 
     def measure(self, history: bool) -> Measurements:
-        totals = self._sidecar.totals()
+        totals = self._sidecar.status()
         values = {
             "ffn_frames_total": totals.frames,
             "ffn_batches_total": totals.batches,

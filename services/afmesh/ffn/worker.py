@@ -58,7 +58,7 @@ class FfnWorker:
             self._worker.thread.sleep(None)
 
     def _activities(self) -> Iterator[Activity]:
-        worker, totals = self._worker, self._sidecar.totals()
+        worker, totals = self._worker, self._sidecar.status()
         seconds = allowance(worker.spec.ffn_flops(totals.running), worker.on_gpu)
         if totals.running:
             yield Activity("a batch", totals.batches, seconds)

@@ -1,9 +1,6 @@
 // An attention worker's loop: sends the frames that a lane's device has rung, and lets it go on once all are answered.
 //
 // A lane that lacks a link is let through every layer at once, with nothing sent. Its step is then run again.
-#include <math.h>
-#include <string.h>
-
 #include "loop.h"
 
 #define FRAME_SECONDS 120.0 // for a peer that answers pings but no frames; death and freezing show much sooner
@@ -16,13 +13,15 @@ static bool is_routed(const Loop *loop, const Lane *lane) {
     return true;
 }
 
+static struct Step *step_of(Lane *lane, uint64_t step) { return &lane->step[step % STEPS_IN_FLIGHT]; }
+
 static void count_reply(Loop *loop, Lane *lane) {
     if (--lane->awaited) return;
-    size_t slot = (lane->label >> STEP_SHIFT) % STEPS_IN_FLIGHT;
+    struct Step *step = step_of(lane, lane->label >> STEP_SHIFT);
     loop->setup.signals[lane - loop->lanes][ANSWERED] = lane->label | 1;
     lane->released_at = clock_now();
-    lane->step[slot].waited += lane->released_at - lane->rung_at;
-    if (lane->step[slot].host_waits) raise_fd(loop->setup.work_fd);
+    step->waited += lane->released_at - lane->rung_at;
+    if (step->host_waits) eventfd_write(loop->setup.work_fd, 1);
 }
 
 static bool expects(Link *link, const Bell *bell) {
@@ -33,15 +32,14 @@ static bool expects(Link *link, const Bell *bell) {
 
 static void received(Link *link) {
     Loop *loop = link->loop;
+    Lane *lane = &loop->lanes[link->setup.lane];
     link->out = false;
     if (link->state == OPENING) {
         link->state = READY;
-        return raise_fd(loop->setup.news_fd);
+        return (void)eventfd_write(loop->setup.news_fd, 1);
     }
-    link->wire = (float)fmax(loop->last_active - link->sent_at - link->bell.seconds, 0);
-    Lane *lane = &loop->lanes[link->setup.lane];
-    if (lane->awaited == 1)
-        flush_rows(loop); // not for a lost link, which a thread without the GPU's context may tell of
+    link->wire = (float)fmax(loop->last_active - lane->rung_at - link->bell.seconds, 0);
+    if (lane->awaited == 1) flush_rows(loop); // not in `lost`, which a thread without the GPU's context may call
     count_reply(loop, lane);
 }
 
@@ -66,7 +64,7 @@ static void send_layer(Loop *loop, Lane *lane, const _Atomic uint64_t *bells) {
     Bell bell = {.step = (uint32_t)(lane->label >> STEP_SHIFT),
                  .layer = (uint32_t)(lane->label >> LAYER_SHIFT & LAYER_MASK),
                  .seconds = (float)fmin(now - lane->released_at, FRAME_SECONDS)};
-    memcpy(bell.context, lane->step[bell.step % STEPS_IN_FLIGHT].context, CONTEXT_BYTES);
+    memcpy(bell.context, step_of(lane, bell.step)->context, CONTEXT_BYTES);
     lane->awaited = 1; // so that a link that fails at once cannot release the lane early
     uint32_t shards = bell.layer < loop->setup.layers && is_routed(loop, lane) ? loop->setup.width : 0;
     for (uint32_t i = 0; i < shards; i++) {
@@ -76,7 +74,7 @@ static void send_layer(Loop *loop, Lane *lane, const _Atomic uint64_t *bells) {
             link_fail(link, "a frame has %u rows, and its link carries %u", bell.rows, link->setup.capacity);
             continue;
         }
-        link->out = bell.rows, link->sent_at = now, link->wire = 0;
+        link->out = bell.rows, link->wire = 0;
         lane->awaited += link->out;
         link_send(link, bell);
     }
@@ -90,13 +88,12 @@ static double turn(Loop *loop) {
         const _Atomic uint64_t *bells = loop->setup.signals[number] + BELLS;
         uint64_t label = lane->awaited ? lane->label : rung_label(loop, lane, bells);
         if (label != lane->label) lane->label = label, send_layer(loop, lane, bells);
-        for (uint32_t shard = 0; lane->awaited && now - lane->rung_at > FRAME_SECONDS && shard < loop->setup.shards;
-             shard++)
-            if (lane->route[shard] && lane->route[shard]->out)
-                link_fail(lane->route[shard], "waited %.0f s for a reply", FRAME_SECONDS);
+        if (lane->awaited && now - lane->rung_at > FRAME_SECONDS)
+            EACH_LINK (link, loop)
+                if (link->setup.lane == number && link->state == READY && link->out)
+                    link_fail(link, "waited %.0f s for a reply", FRAME_SECONDS);
         // A GPU's bell wakes nobody.
-        if (lane->steps)
-            deadline = fmin(deadline, now + (loop->setup.cuda.context ? POLL_SECONDS : FRAME_SECONDS / 10));
+        if (lane->steps) deadline = now + (loop->setup.gpu ? POLL_SECONDS : FRAME_SECONDS / 10);
     }
     return deadline;
 }
@@ -104,43 +101,27 @@ static double turn(Loop *loop) {
 const Role attention_role = {expects, received, lost, turn};
 
 void afm_route(Loop *loop, int link, int shard) {
-    lock(loop);
+    LOCKED(loop);
     Link *own = &loop->links[link];
     if (own->state == READY) loop->lanes[own->setup.lane].route[shard] = own;
-    unlock(loop);
-}
-
-void afm_resize(Loop *loop, const Setup *setup) {
-    lock(loop);
-    Setup *own = &loop->setup;
-    for (uint32_t lane = 0; lane < own->lanes; lane++)
-        for (uint32_t shard = 0; shard < own->shards; shard++) loop->lanes[lane].route[shard] = NULL;
-    own->shards = setup->shards, own->width = setup->width, own->first_shard = setup->first_shard;
-    unlock(loop);
 }
 
 bool afm_routed(Loop *loop, int lane) {
-    lock(loop);
-    bool routed = is_routed(loop, &loop->lanes[lane]);
-    unlock(loop);
-    return routed;
+    LOCKED(loop);
+    return is_routed(loop, &loop->lanes[lane]);
 }
 
 void afm_begin(Loop *loop, int lane, uint32_t step, const uint8_t context[CONTEXT_BYTES], bool host_waits) {
-    lock(loop);
-    Lane *own = &loop->lanes[lane];
-    memcpy(own->step[step % STEPS_IN_FLIGHT].context, context, CONTEXT_BYTES);
-    own->step[step % STEPS_IN_FLIGHT].waited = 0, own->step[step % STEPS_IN_FLIGHT].host_waits = host_waits;
-    own->steps++;
-    loop->last_active = clock_now();
-    loop->unfinished |= loop->setup.cuda.context != NULL;
-    unlock(loop);
+    LOCKED(loop);
+    struct Step *own = step_of(&loop->lanes[lane], step);
+    *own = (struct Step){.host_waits = host_waits};
+    memcpy(own->context, context, CONTEXT_BYTES);
+    loop->lanes[lane].steps++, loop->last_active = clock_now();
+    loop->unfinished |= loop->setup.gpu != NULL;
 }
 
 double afm_end(Loop *loop, int lane, uint32_t step) {
-    lock(loop);
+    LOCKED(loop);
     loop->lanes[lane].steps--;
-    double waited = loop->lanes[lane].step[step % STEPS_IN_FLIGHT].waited;
-    unlock(loop);
-    return waited;
+    return step_of(&loop->lanes[lane], step)->waited;
 }

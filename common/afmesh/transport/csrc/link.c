@@ -1,7 +1,7 @@
-// A link's end: its UCX endpoint, and the messages that cross it.
+// A link's end: its UCX endpoint, and the messages that cross it. A message is a bell, with its rows unless the link is
+// a shortcut. The receiver checks the bell, and only then lets the rows into its slot. So no peer writes to a worker's
+// memory over UCX, and one that was given up can change nothing.
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 
 #include "loop.h"
 
@@ -31,44 +31,42 @@ bool link_fail(Link *link, const char *format, ...) {
     va_end(arguments);
     link->state = FAILED, link->loop->closing = true;
     link->loop->role->lost(link);
-    raise_fd(link->loop->setup.news_fd);
+    eventfd_write(link->loop->setup.news_fd, 1);
     return false;
 }
 
 static bool ucx_ok(Link *link, ucs_status_t status) {
-    return status == UCS_OK || link_fail(link, "UCX: %s", link->loop->ucs_status_string(status));
+    return status == UCS_OK || link_fail(link, "UCX: %s", ucs_status_string(status));
 }
 
 void link_release(Link *link) {
-    if (!--link->users && link->state == FAILED) raise_fd(link->loop->setup.news_fd);
+    if (!--link->users && link->state == FAILED) eventfd_write(link->loop->setup.news_fd, 1);
 }
 
 static void on_done(void *request, ucs_status_t status, void *link) {
     (void)status;
-    ((Link *)link)->loop->ucp_request_free(request);
+    ucp_request_free(request);
     link_release(link);
 }
 
-// A send may outlast its endpoint's closing, and UCX reads the slots' registration until it ends. So it is a user.
+// The link has a further user until a request ends, as UCX may read its registration even once its endpoint has closed.
+static ucp_request_param_t request_for(Link *link, uint32_t fields, uint32_t flags) {
+    fields |= UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    return (ucp_request_param_t){
+        .op_attr_mask = fields, .flags = flags, .cb.send = on_done, .user_data = link, .memh = link->registration};
+}
+
 void link_send(Link *link, Bell bell) {
-    Loop *loop = link->loop;
     Rows rows = rows_of(link, bell.rows, true);
     bell.key = link->setup.key, bell.link = link->setup.peers_number;
     link->sent = bell;
-    ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
-                                               UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
-                               .flags = UCP_AM_SEND_FLAG_COPY_HEADER,
-                               .cb.send = on_done,
-                               .user_data = link};
-    if (rows.bytes) how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH, how.memh = link->registration;
+    ucp_request_param_t how = request_for(link, UCP_OP_ATTR_FIELD_MEMORY_TYPE, UCP_AM_SEND_FLAG_COPY_HEADER);
+    if (rows.bytes) how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     // The receiver pulls GPU memory. Sent with the bell, it would be staged through the host.
     if (rows.bytes && link->setup.on_gpu) how.flags |= UCP_AM_SEND_FLAG_RNDV, how.memory_type = UCS_MEMORY_TYPE_CUDA;
-    ucs_status_ptr_t request =
-        loop->ucp_am_send_nbx(link->endpoint, BELL_MESSAGE, &bell, sizeof bell, rows.address, rows.bytes, &how);
-    if (UCS_PTR_IS_PTR(request))
-        link->users++, loop->unfinished = true;
-    else
-        ucx_ok(link, UCS_PTR_STATUS(request));
+    void *request = ucp_am_send_nbx(link->endpoint, BELL_MESSAGE, &bell, sizeof bell, rows.address, rows.bytes, &how);
+    if (UCS_PTR_IS_PTR(request)) link->users++, link->loop->unfinished = true;
+    if (UCS_PTR_IS_ERR(request)) ucx_ok(link, UCS_PTR_STATUS(request));
 }
 
 static void land(Link *link, ucs_status_t status) {
@@ -82,7 +80,7 @@ static void land(Link *link, ucs_status_t status) {
 
 static void on_rows(void *request, ucs_status_t status, size_t length, void *link) {
     (void)length;
-    ((Link *)link)->loop->ucp_request_free(request);
+    ucp_request_free(request);
     land(link, status);
 }
 
@@ -119,13 +117,10 @@ static ucs_status_t on_bell(void *argument, const void *header, size_t header_by
         land(link, UCS_OK);
         return UCS_OK;
     }
-    ucp_request_param_t how = {.op_attr_mask =
-                                   UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMH,
-                               .cb.recv_am = on_rows,
-                               .user_data = link,
-                               .memh = link->registration};
+    ucp_request_param_t how = request_for(link, UCP_OP_ATTR_FIELD_MEMH, 0);
+    how.cb.recv_am = on_rows;
     loop->last_active = clock_now();
-    ucs_status_ptr_t request = loop->ucp_am_recv_data_nbx(loop->setup.worker, data, slot, bytes, &how);
+    ucs_status_ptr_t request = ucp_am_recv_data_nbx(loop->setup.worker, data, slot, bytes, &how);
     if (!UCS_PTR_IS_PTR(request)) land(link, UCS_PTR_STATUS(request));
     return UCS_INPROGRESS;
 }
@@ -137,18 +132,18 @@ ucs_status_t link_listen(Loop *loop, bool listening) {
                                       .cb = listening ? on_bell : NULL,
                                       .arg = loop,
                                       .flags = UCP_AM_FLAG_WHOLE_MSG};
-    return loop->ucp_worker_set_am_recv_handler(loop->setup.worker, &handler);
+    return ucp_worker_set_am_recv_handler(loop->setup.worker, &handler);
 }
 
 static void discard(Loop *loop, ucp_ep_h endpoint) {
     ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucs_status_ptr_t request = loop->ucp_ep_close_nbx(endpoint, &force);
-    if (UCS_PTR_IS_PTR(request)) loop->ucp_request_free(request), loop->unfinished = true; // it goes on
+    ucs_status_ptr_t request = ucp_ep_close_nbx(endpoint, &force);
+    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request), loop->unfinished = true; // it goes on
 }
 
 static void on_endpoint_error(void *argument, ucp_ep_h endpoint, ucs_status_t status) {
     Loop *loop = argument;
-    for (Link *link = loop->links; link < loop->links + loop->links_used; link++) {
+    EACH_LINK (link, loop) {
         if (link->endpoint != endpoint) continue;
         link->awaited = false;
         ucx_ok(link, status);
@@ -161,29 +156,26 @@ static void on_endpoint_error(void *argument, ucp_ep_h endpoint, ucs_status_t st
 void close_failed_endpoints(Loop *loop) {
     if (!loop->closing) return;
     loop->closing = false, loop->unfinished = true;
-    for (Link *link = loop->links; link < loop->links + loop->links_used; link++) {
+    EACH_LINK (link, loop) {
         if (link->state != FAILED || !link->endpoint) continue;
-        ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_CALLBACK |
-                                                   UCP_OP_ATTR_FIELD_USER_DATA,
-                                   .flags = UCP_EP_CLOSE_FLAG_FORCE,
-                                   .cb.send = on_done,
-                                   .user_data = link};
+        ucp_request_param_t how = request_for(link, 0, UCP_EP_CLOSE_FLAG_FORCE);
         // For a request that finds no endpoint UCX makes one, and from then on pairs every link with another's socket.
-        ucs_status_ptr_t request = link->awaited ? NULL : loop->ucp_ep_close_nbx(link->endpoint, &how);
+        ucs_status_ptr_t request = link->awaited ? NULL : ucp_ep_close_nbx(link->endpoint, &how);
         link->endpoint = NULL;
         if (!UCS_PTR_IS_PTR(request)) link_release(link);
     }
 }
 
-static ucs_status_t register_slots(Loop *loop, const LinkSetup *link, ucp_mem_h *registration) {
-    if (link->shortcut) return UCS_OK;
-    size_t bytes = (size_t)link->capacity * (loop->setup.frame_row_bytes + loop->setup.reply_row_bytes);
+static void register_slots(Link *link) {
+    const Setup *setup = &link->loop->setup;
     ucp_mem_map_params_t memory = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-                                   .address = link->memory,
-                                   .length = bytes,
-                                   .memory_type = link->on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
-    return loop->ucp_mem_map(loop->setup.context, &memory, registration);
+                                   .address = link->setup.memory,
+                                   .length =
+                                       (size_t)link->setup.capacity * (setup->frame_row_bytes + setup->reply_row_bytes),
+                                   .memory_type = link->setup.on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+    ucp_mem_h registration;
+    if (ucx_ok(link, ucp_mem_map(setup->context, &memory, &registration))) link->registration = registration;
 }
 
 // UCX pairs a worker's nth endpoint to a peer with the peer's nth to it, and a message to a closed one is lost.
@@ -197,8 +189,8 @@ static void connect_link(Link *link) {
                             .err_handler = {on_endpoint_error, loop}};
     ucp_ep_h endpoint;
     for (uint32_t i = 0; i < link->setup.skipped; i++)
-        if (loop->ucp_ep_create(loop->setup.worker, &peer, &endpoint) == UCS_OK) discard(loop, endpoint);
-    if (ucx_ok(link, loop->ucp_ep_create(loop->setup.worker, &peer, &endpoint)))
+        if (ucp_ep_create(loop->setup.worker, &peer, &endpoint) == UCS_OK) discard(loop, endpoint);
+    if (ucx_ok(link, ucp_ep_create(loop->setup.worker, &peer, &endpoint)))
         link->endpoint = endpoint, link->users++, link->awaited = loop->setup.batch != NULL;
 }
 
@@ -211,7 +203,7 @@ static void greet(Link *link, int number) {
 
 static void forget(Link *link) {
     Loop *loop = link->loop;
-    if (link->registration) loop->ucp_mem_unmap(loop->setup.context, link->registration);
+    if (link->registration) ucp_mem_unmap(loop->setup.context, link->registration);
     *link = (Link){0};
     while (loop->links_used && loop->links[loop->links_used - 1].state == UNUSED) loop->links_used--;
 }
@@ -219,60 +211,47 @@ static void forget(Link *link) {
 // The UCX worker outlives the loop, and must not call back into it.
 void close_all_links(Loop *loop) {
     link_listen(loop, false);
-    for (int i = 0; i < loop->links_used; i++) link_fail(&loop->links[i], "the loop has stopped");
+    EACH_LINK (link, loop) link_fail(link, "the loop has stopped");
     close_failed_endpoints(loop);
-    while (loop->ucp_worker_progress(loop->setup.worker)) continue;
-    for (Link *link = loop->links; link < loop->links + loop->links_used; link++)
+    while (ucp_worker_progress(loop->setup.worker)) continue;
+    EACH_LINK (link, loop)
         if (link->state != UNUSED) forget(link);
 }
 
-int afm_open(Loop *loop, const LinkSetup *setup, char error[TEXT]) {
-    lock(loop);
+int afm_open(Loop *loop, const LinkSetup *setup) {
+    LOCKED(loop);
     int number = 0;
     while (number < MAX_LINKS && loop->links[number].state != UNUSED) number++;
-    ucp_mem_h registration = NULL;
-    bool fits = setup->lane < (loop->setup.batch ? MAX_LANES : loop->setup.lanes) && number < MAX_LINKS;
-    ucs_status_t status = fits ? register_slots(loop, setup, &registration) : UCS_ERR_EXCEEDS_LIMIT;
-    if (status == UCS_OK) {
-        Link *link = &loop->links[number];
-        *link = (Link){.loop = loop, .setup = *setup, .state = OPENING, .registration = registration};
-        loop->links_used = number < loop->links_used ? loop->links_used : number + 1;
-        loop->unfinished = true;
-        connect_link(link);
-        if (link->state == OPENING && !loop->setup.batch) greet(link, number);
-    }
-    snprintf(error, TEXT, "UCX: %s", loop->ucs_status_string(status));
-    unlock(loop);
-    return status == UCS_OK ? number : -1;
+    if (number == MAX_LINKS || setup->lane >= (loop->setup.batch ? MAX_LANES : loop->setup.lanes)) return -1;
+    Link *link = &loop->links[number];
+    *link = (Link){.loop = loop, .setup = *setup, .state = OPENING};
+    loop->links_used += number == loop->links_used, loop->unfinished = true;
+    connect_link(link);
+    if (!setup->shortcut) register_slots(link);
+    if (link->state == OPENING && !loop->setup.batch) greet(link, number);
+    return number;
 }
 
-State afm_state(Loop *loop, int link, char failure[TEXT]) {
-    lock(loop);
-    State state = loop->links[link].state;
-    memcpy(failure, loop->links[link].failure, TEXT);
-    unlock(loop);
-    return state;
+LinkStatus afm_link(Loop *loop, int link) {
+    LOCKED(loop);
+    LinkStatus status = {.state = loop->links[link].state};
+    memcpy(status.failure, loop->links[link].failure, TEXT);
+    return status;
 }
 
-void afm_describe(Loop *loop, int link, char *text, size_t size) {
-    FILE *stream = fmemopen(text, size, "w");
-    if (!stream) return;
-    lock(loop);
-    if (loop->links[link].state == READY) loop->ucp_ep_print_info(loop->links[link].endpoint, stream);
-    unlock(loop);
-    fclose(stream);
+void afm_describe(Loop *loop, int link, FILE *stream) {
+    LOCKED(loop);
+    if (loop->links[link].state == READY) ucp_ep_print_info(loop->links[link].endpoint, stream);
 }
 
 void afm_fail(Loop *loop, int link, const char *reason) {
-    lock(loop);
+    LOCKED(loop);
     link_fail(&loop->links[link], "%s", reason);
-    unlock(loop);
 }
 
 bool afm_close(Loop *loop, int link) {
-    lock(loop);
+    LOCKED(loop);
     bool unused = loop->links[link].state == FAILED && !loop->links[link].users;
     if (unused) forget(&loop->links[link]);
-    unlock(loop);
     return unused;
 }

@@ -44,7 +44,6 @@ _WARM_SECONDS = 0.1  # longer than the FFN worker counts on senders that have fa
 _OPEN_SECONDS = 30.0
 _STEPS = 15
 _BUSY, _END = "busy", None  # what the FFN's end is asked, besides the bytes of a LinkRequest
-_IN_USE: list[object] = []  # loops run until the process ends, so their links' slots must never be freed
 
 
 def _dense(work: Workload, width: int) -> ModelSpec:
@@ -77,10 +76,9 @@ async def serve(pipe: Connection, thread: EngineThread, work: Workload, device: 
     pipe.send(None)
     while (asked := await first_of(_receive(pipe), asyncio.shield(failure))) is not _END:
         if asked == _BUSY:
-            pipe.send(sidecar.totals().busy)
+            pipe.send(sidecar.status().busy)
         else:
-            link, accept = await thread.call(partial(sidecar.accept, LinkRequest.FromString(asked), shortcut=True))
-            _IN_USE.append(link)
+            _, accept = await thread.call(partial(sidecar.accept, LinkRequest.FromString(asked), shortcut=True))
             pipe.send(accept.SerializeToString())
 
 
@@ -101,7 +99,6 @@ class _Sender:
         self.links: list[Link] = []
         self._thread = thread
         self._sidecar = Outbound(work.row, "lo", on_gpu, thread.wakeup_fd, 1, [range(shards)] * _LAYERS)
-        _IN_USE.append(self)
         self._route = (DeviceRoute if on_gpu else HostRoute)(self._sidecar, 0, placement, _ROWS)
         self._route.outbox(0, _ROWS).experts.fill_(-1)[:, 0] = 0
         self._count = torch.zeros(1, dtype=torch.int32, device=device)
@@ -189,7 +186,7 @@ class HopProbe:
     def measure(self) -> tuple[Hop, Hop | None, str]:
         """Over UCX, on the shortcut if there is one, and UCX's transport."""
         hops = {shortcut: self._hop(shortcut, *senders) for shortcut, senders in self._senders.items()}
-        transports = self._senders[False][0].links[0].transports()
+        transports = self._senders[False][0].links[0].endpoint().transports()
         self._pipe.send(_END)
         return hops[False], hops.get(True), f"UCX ({', '.join(transports)})"
 
