@@ -29,7 +29,7 @@ from afmesh.transport.outbound import Outbound
 from afmesh.transport.sidecar import LinkFailed
 from afmesh.v1.ffn_pb2 import LinkRequest
 from support import dying_sender
-from support.mesh import wait_until
+from support.mesh import loop_threads, wait_until
 from support.programs import TRANSPORTS
 
 CAPACITY = 2048  # rows enough to be pulled, and not sent with their bell
@@ -249,7 +249,7 @@ def test_a_loop_fails_if_a_peer_dies_in_the_middle_of_a_message_and_so_blocks_al
 @pytest.mark.parametrize("spins", [False, True])
 def test_idle_loops_sleep(ends, spins):
     def schedules():
-        tasks = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "loop\n"]
+        tasks = [Path(f"/proc/self/task/{thread}") for thread in loop_threads(os.getpid())]
         assert len(tasks) >= 2
         return [
             (task / "status").read_text().partition("ctxt_switches")[2] + (task / "stat").read_text() for task in tasks
@@ -265,6 +265,21 @@ def test_idle_loops_sleep(ends, spins):
     ends.step(0, 1, CAPACITY)
     ends.far.linger()
     wait_until(undisturbed, "both loops to sleep")
+
+
+def test_loops_that_share_a_core_carry_frames_and_can_leave_it_again(ends):
+    def confined():
+        return [own for thread in loop_threads(os.getpid()) if (own := os.sched_getaffinity(thread)) != allowed]
+
+    allowed = os.sched_getaffinity(0)
+    ends.open(0)
+    ends.far.spin(True)
+    ends.near.share([max(allowed)]), ends.far.share([max(allowed)])
+    ends.step(0, 1, CAPACITY)
+    assert confined() == [{max(allowed)}] * 2 * (len(allowed) > 1)
+    assert os.sched_getaffinity(0) == allowed
+    ends.near.share([]), ends.far.share([])
+    assert not confined()
 
 
 @pytest.mark.parametrize("goes_on", [False, True])

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -176,6 +177,14 @@ def serve(model, *flags, device="cpu", api_key=None, **popen):
         client.process, client.grpc_address = process, grpc_address
         with client.http:
             yield client
+
+
+def loop_threads(pid):
+    names = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            names[int(task.name)] = (task / "comm").read_text()
+    return [thread for thread, name in names.items() if name == "loop\n"]
 
 
 def is_running(process):

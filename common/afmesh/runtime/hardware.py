@@ -190,6 +190,16 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
+def cores_for_loops(loops: int) -> list[int]:
+    """The cores that so many spinning loops must share, or none if each can have its own.
+
+    Where they take most cores, Python's threads displace them for milliseconds, and senders fall out of step.
+    """
+    cores = sorted(os.sched_getaffinity(0))  # whatever the quota, since each worker may have its own
+    half = max(len(cores) // 2, 1)
+    return cores[-half:] if loops > half else []
+
+
 def divide_cores(cores: int, attention: int, ffn: int, microbatches: int) -> tuple[int, int]:
     """The cores of all `attention` workers on a CPU together, and those of all `ffn` workers.
 

@@ -45,5 +45,6 @@ library = load(
     open=[c_int, c_void_p], link=[LinkStatus, c_int], describe=[None, c_int, c_void_p], fail=[None, c_int, c_char_p],
     close=[c_bool, c_int], route=[None, c_int, c_int], routed=[c_bool, c_int], end=[c_double, c_int, c_uint32],
     begin=[None, c_int, c_uint32, c_char_p, c_bool], history=[c_int, c_void_p], visits=[c_int, c_void_p],
+    confine=[c_int, c_char_p, ctypes.c_size_t, c_bool],
 )  # fmt: skip
 await_batch = ctypes.CFUNCTYPE(c_bool, c_void_p, c_double)(("afm_await", library))  # this one lets the GIL go

@@ -93,6 +93,13 @@ class Sidecar:
         library.afm_configure(self._loop, byref(self._setup))
         self._arrays |= fields
 
+    def share(self, cores: list[int]) -> None:
+        """Has the loop take turns with other loops on these cores or, if there are none, run on any."""
+        mask = sum(1 << core for core in cores or os.sched_getaffinity(0))
+        size = -(-mask.bit_length() // 64) * 8
+        if error := library.afm_confine(self._loop, mask.to_bytes(size, "little"), size, bool(cores)):
+            log.warning("the loop stays on the cores that it had: %s", os.strerror(error))
+
     def status(self) -> Any:
         return library.afm_status(self._loop)
 

@@ -37,7 +37,13 @@ class FfnService(FfnServicer):
         self._sidecar = sidecar
         self._lanes: dict[int, tuple[str, int]] = {}  # each open link's sender and microbatch, by its key
         self._links = 0  # from when one is asked of the engine thread until it is given up
-        self._running = asyncio.gather(sidecar.watch(), holdings.follow(), self._free_links(), self._keep_emitting())
+        self._running = asyncio.gather(
+            sidecar.watch(),
+            worker.follow_loops(sidecar.share),
+            holdings.follow(),
+            self._free_links(),
+            self._keep_emitting(),
+        )
 
     @property
     def idle(self) -> bool:

@@ -1,5 +1,6 @@
 // What Python sees of the loop, which is the one thread of a worker that moves frames. native.py mirrors this.
 #pragma once
+#include <sched.h>
 #include <stdatomic.h>
 #include <ucp/api/ucp.h>
 
@@ -85,6 +86,7 @@ typedef struct Loop Loop;
 // Any thread may call these, but none during afm_stop.
 EXPORT Loop *afm_start(const Setup *setup);                // NULL if no memory or thread is left
 EXPORT void afm_configure(Loop *loop, const Setup *setup); // layers and shards may change only while none is in use
+EXPORT int afm_confine(Loop *loop, const cpu_set_t *cores, size_t bytes, bool shared); // returns an errno
 EXPORT Status afm_status(Loop *loop);
 EXPORT void afm_stop(Loop *loop);
 // A CPU's way to write a lane's first bell, or a batch's `done`. It acts on the word, which saves waking the thread.

@@ -96,9 +96,9 @@ static void *run(void *argument) {
         before = now;
         if (armed == UCS_OK) {
             sleep_for(loop, ucx_fd, fmin(fmax(deadline - now, 0), 3600), now);
-        } else if (loop->callers || quiet > (setup->spins ? YIELD_SECONDS : 0)) {
+        } else if (loop->callers || quiet > (setup->spins && !loop->shares_cores ? YIELD_SECONDS : 0)) {
             pthread_mutex_unlock(&loop->mutex);
-            if (!busy || loop->spins) sched_yield();
+            if (!busy || (loop->spins && !progressed)) sched_yield();
             while (loop->callers) sched_yield(); // a mutex is not fair to them
             pthread_mutex_lock(&loop->mutex);
         }
@@ -125,6 +125,12 @@ void afm_configure(Loop *loop, const Setup *setup) {
         if (setup->first_shard != loop->setup.first_shard) memset((void *)lane->route, 0, sizeof lane->route);
     loop->setup = *setup, loop->unfinished = true;
     loop->spins = setup->spins;
+}
+
+int afm_confine(Loop *loop, const cpu_set_t *cores, size_t bytes, bool shared) {
+    LOCKED(loop);
+    loop->shares_cores = shared;
+    return pthread_setaffinity_np(loop->thread, bytes, cores);
 }
 
 Status afm_status(Loop *loop) {

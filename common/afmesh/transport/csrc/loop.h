@@ -66,6 +66,7 @@ struct Loop {
     pthread_mutex_t mutex;
     atomic_int callers; // waiting for the lock
     atomic_bool spins;  // as in `setup`, for those who do not take it
+    bool shares_cores;  // with other loops, so it yields whenever nothing has come
     bool stopping;
     bool unfinished;     // UCX has work that only the thread will drive on
     bool unflushed;      // rows have landed in GPU memory

@@ -56,7 +56,9 @@ class FfnPool:
         return f"an FFN worker for {', '.join(absent)}" if absent else ""
 
     async def run(self) -> None:
-        await asyncio.gather(self._sidecar.watch(), self._follow())
+        await asyncio.gather(
+            self._sidecar.watch(), self._shared.worker.follow_loops(self._sidecar.share), self._follow()
+        )
 
     async def _follow(self) -> None:
         """Has the links' workers hold the experts of both placements, and only then changes over."""
