@@ -214,10 +214,12 @@ def test_another_layout_ends_all_routes_and_one_beyond_the_loops_tables_is_refus
     ends.step(0, 1, 5)
 
 
-def test_a_link_for_a_lane_that_the_loop_lacks_is_refused(ends):
+@pytest.mark.parametrize(("lane", "mapped", "reason"), [(2, True, "limit"), (0, False, "UCX: Invalid parameter")])
+def test_a_link_with_no_lane_or_with_slots_that_ucx_refuses_does_not_open(ends, lane, mapped, reason):
     slots, _, accept = ends.accept(0)
-    with pytest.raises(LinkFailed, match="there is no lane 2"):
-        ends.near.connect(slots, 2, accept)
+    slots.address *= mapped
+    with pytest.raises(LinkFailed, match=reason):
+        ends.near.connect(slots, lane, accept)
     ends.open(0)
     ends.step(0, 1, 5)
 

@@ -33,9 +33,9 @@ def test_structures():
 
 def test_constants():
     values = {"MAX_LANES": MAX_MICROBATCHES, "CONTEXT_BYTES": CONTEXT_BYTES}
-    values |= {name: getattr(native, name) for name in ("FRAMES_KEPT", "VISITS_KEPT", "TEXT", "MAX_LAYERS")}
+    values |= {name: getattr(native, name) for name in ("VISITS_KEPT", "TEXT", "MAX_LAYERS")}
     values |= {name: getattr(rows, name) for name in ("ANSWERED", "BELLS", "STEP_SHIFT", "LAYER_SHIFT")}
-    values |= {name: getattr(sizes, name) for name in ("MAX_FRAMES", "MAX_ROWS", "MAX_LINKS")}
+    values |= {name: getattr(sizes, name) for name in ("MAX_FRAMES", "MAX_ROWS", "MAX_LINKS", "FRAMES_KEPT")}
     values |= {member.name: member.value for member in (*native.State, *merging.Reason)}
     values["COST_SIZES"] = len(merging.Merger([0], 1)._costs)
     assert not complaints(f"{name} == {value}" for name, value in values.items())

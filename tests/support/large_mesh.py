@@ -10,7 +10,7 @@ from afmesh.router.observe.status import Status
 from afmesh.router.observe.timeline import timeline
 from afmesh.runtime.config import AccessConfig
 from afmesh.spec.families import read_spec
-from afmesh.transport.native import FRAMES_KEPT
+from afmesh.spec.sizes import FRAMES_KEPT
 from afmesh.v1.monitor_pb2 import LinkInUse, Measurements, PastFrames, PastStep
 from afmesh.v1.registry_pb2 import Member, MeshConfig, MeshView
 from support.placements import CONFIG

@@ -9,6 +9,7 @@ GROUPS = 128, 64, 32, 16  # how many columns of a 4-bit matrix may share a scale
 MAX_LINKS = 4096  # of one worker
 MAX_FRAMES = 128  # in one batch of an FFN worker
 MAX_ROWS = 8192  # in one batch of an FFN worker, though a single frame may have more
+FRAMES_KEPT = 2048  # by an FFN worker, for the timeline
 MAX_GRAPH_SEQUENCES = 512  # in the largest microbatch that an attention worker runs as a CUDA graph
 MAX_GRAPH_TOKENS = 2048  # likewise. More take a GPU longer than launching them takes
 MAX_CAPACITY = 65536  # rows in a frame

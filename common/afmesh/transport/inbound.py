@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from afmesh.spec.rows import RowFormat
+from afmesh.spec.sizes import FRAMES_KEPT
 from afmesh.transport import cuda, native
 from afmesh.transport.native import library
 from afmesh.transport.sidecar import Link, LinkFailed, Sidecar
@@ -93,7 +94,7 @@ class Inbound(Sidecar):
 
     def history(self) -> NDArray[Any]:
         """The latest frames that were answered, oldest first, with the fields of `native.PastFrame`."""
-        frames = np.zeros(native.FRAMES_KEPT, native.PastFrame)
+        frames = np.zeros(FRAMES_KEPT, native.PastFrame)
         return frames[: library.afm_history(self._loop, frames.ctypes.data)]
 
     def visits(self) -> list[Any]:

@@ -10,7 +10,7 @@ from afmesh.spec.sizes import MAX_FRAMES
 from afmesh.transport import ucx  # noqa: F401  The library is linked to whichever UCX this has loaded
 from afmesh.transport.binding import load, structure
 
-FRAMES_KEPT, VISITS_KEPT, TEXT, MAX_LAYERS = 2048, 8192, 160, 1024
+VISITS_KEPT, TEXT, MAX_LAYERS = 8192, 160, 1024
 State = IntEnum("State", "UNUSED OPENING READY FAILED", start=0)
 
 Batch = structure((c_uint64, "done"), (c_int32, "to_host layer frames rows"), (c_uint64 * 3 * MAX_FRAMES, "table"))
@@ -47,4 +47,5 @@ library = load(
     begin=[None, c_int, c_uint32, c_char_p, c_bool], history=[c_int, c_void_p], visits=[c_int, c_void_p],
     confine=[c_int, c_char_p, ctypes.c_size_t, c_bool],
 )  # fmt: skip
+ucx_error = ctypes.PYFUNCTYPE(c_char_p, c_int)(("ucs_status_string", library))
 await_batch = ctypes.CFUNCTYPE(c_bool, c_void_p, c_double)(("afm_await", library))  # this one lets the GIL go

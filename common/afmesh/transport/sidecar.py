@@ -112,7 +112,7 @@ class Sidecar:
             slots.in_gpu_memory, terms.shortcut,
         )  # fmt: skip
         if (number := library.afm_open(self._loop, byref(setup))) < 0:
-            raise LinkFailed(f"there is no lane {lane}, or this worker has {MAX_LINKS} links already")
+            raise LinkFailed(f"UCX: {native.ucx_error(number).decode()}")
         self._endpoints[address] = terms.ordinal + 1
         self._links.append(Link(self._loop, number, slots, terms))
         return self._links[-1]

@@ -219,10 +219,10 @@ class Worker:
         """Tells a GPU worker's sidecar which cores to share, as this host's GPU workers come and go."""
         mesh, cores, known = self.mesh, list[int](), 0
         while self.on_gpu:
-            loops = sum(len(gpus_of(member)) for member in mesh.view.members if member.host == mesh.me.host)
+            loops = sum(bool(member.gpu) for member in mesh.view.members if member.host == mesh.me.host)
             if known != (known := loops) and cores != (cores := hardware.cores_for_loops(loops)):
                 way = f"share cores {', '.join(map(str, cores))}" if cores else "each have a core again"
-                log.info("this host's %d loops %s", loops, way)
+                log.info("the loops of this host's %d GPU workers %s", loops, way)
                 share(cores)
             await mesh.changes.wait()
 

@@ -44,7 +44,7 @@ typedef struct {
     Batch *batch;
     void *stream, *device_table;
     void *const *graphs;       // [layers, sizes]
-    const int32_t *graph_rows; // ascending
+    const int32_t *graph_rows; // ascending. Another one stands for another shard, whose batches are timed anew
     int32_t sizes;
 } Setup;
 
@@ -92,7 +92,8 @@ EXPORT void afm_stop(Loop *loop);
 // A CPU's way to write a lane's first bell, or a batch's `done`. It acts on the word, which saves waking the thread.
 EXPORT void afm_signal(Loop *loop, _Atomic uint64_t *word, uint64_t value);
 
-EXPORT int afm_open(Loop *loop, const LinkSetup *setup); // the link's number, or -1 if there is no room for it
+EXPORT int afm_open(Loop *loop,
+                    const LinkSetup *setup); // the link's number, or UCX's error if no endpoint was asked for
 EXPORT LinkStatus afm_link(Loop *loop, int link);
 EXPORT void afm_describe(Loop *loop, int link, FILE *stream); // in UCX's words
 EXPORT void afm_fail(Loop *loop, int link, const char *reason);

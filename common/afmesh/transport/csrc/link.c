@@ -166,16 +166,14 @@ void close_failed_endpoints(Loop *loop) {
     }
 }
 
-static void register_slots(Link *link) {
-    const Setup *setup = &link->loop->setup;
+static ucs_status_t register_slots(const Setup *setup, const LinkSetup *link, ucp_mem_h *registration) {
+    size_t bytes = (size_t)link->capacity * (setup->frame_row_bytes + setup->reply_row_bytes);
     ucp_mem_map_params_t memory = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-                                   .address = link->setup.memory,
-                                   .length =
-                                       (size_t)link->setup.capacity * (setup->frame_row_bytes + setup->reply_row_bytes),
-                                   .memory_type = link->setup.on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
-    ucp_mem_h registration;
-    if (ucx_ok(link, ucp_mem_map(setup->context, &memory, &registration))) link->registration = registration;
+                                   .address = link->memory,
+                                   .length = bytes,
+                                   .memory_type = link->on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+    return link->shortcut ? UCS_OK : ucp_mem_map(setup->context, &memory, registration);
 }
 
 // UCX pairs a worker's nth endpoint to a peer with the peer's nth to it, and a message to a closed one is lost.
@@ -222,12 +220,15 @@ int afm_open(Loop *loop, const LinkSetup *setup) {
     LOCKED(loop);
     int number = 0;
     while (number < MAX_LINKS && loop->links[number].state != UNUSED) number++;
-    if (number == MAX_LINKS || setup->lane >= (loop->setup.batch ? MAX_LANES : loop->setup.lanes)) return -1;
+    if (number == MAX_LINKS || setup->lane >= (loop->setup.batch ? MAX_LANES : loop->setup.lanes))
+        return UCS_ERR_EXCEEDS_LIMIT;
+    ucp_mem_h registration = NULL;
+    ucs_status_t status = register_slots(&loop->setup, setup, &registration);
+    if (status != UCS_OK) return status;
     Link *link = &loop->links[number];
-    *link = (Link){.loop = loop, .setup = *setup, .state = OPENING};
+    *link = (Link){.loop = loop, .setup = *setup, .state = OPENING, .registration = registration};
     loop->links_used += number == loop->links_used, loop->unfinished = true;
     connect_link(link);
-    if (!setup->shortcut) register_slots(link);
     if (link->state == OPENING && !loop->setup.batch) greet(link, number);
     return number;
 }

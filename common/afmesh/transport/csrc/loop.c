@@ -83,7 +83,8 @@ static void *run(void *argument) {
     prctl(PR_SET_TIMERSLACK, 1000); // nanoseconds. The policy's holds are shorter than the usual slack
     pthread_mutex_lock(&loop->mutex);
     if (setup->gpu) cuda_ok(loop, setup->set_context(setup->gpu), "taking the GPU");
-    if (ucp_worker_get_efd(setup->worker, &ucx_fd) || link_listen(loop, true)) fail(loop, "UCX will not listen");
+    ucs_status_t status = ucp_worker_get_efd(setup->worker, &ucx_fd);
+    if (status != UCS_OK || (status = link_listen(loop, true)) != UCS_OK) fail(loop, ucs_status_string(status));
     for (double before = clock_now(), jammed = 0; !loop->stopping;) {
         loop->unfinished = false;
         bool progressed = ucp_worker_progress(setup->worker);
@@ -123,6 +124,7 @@ void afm_configure(Loop *loop, const Setup *setup) {
     LOCKED(loop);
     for (Lane *lane = loop->lanes; lane < loop->lanes + setup->lanes; lane++)
         if (setup->first_shard != loop->setup.first_shard) memset((void *)lane->route, 0, sizeof lane->route);
+    if (setup->graph_rows != loop->setup.graph_rows) memset(loop->costs, 0, sizeof loop->costs);
     loop->setup = *setup, loop->unfinished = true;
     loop->spins = setup->spins;
 }

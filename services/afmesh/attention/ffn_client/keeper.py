@@ -196,8 +196,9 @@ class Keeper:
     def _announce(self, peer: Member, link: Link) -> None:
         with contextlib.suppress(LinkFailed):  # which `_use` reports
             link.ready()
-            transports = ", ".join(link.endpoint().transports())
-            way = "the same-host shortcut (CUDA IPC)" if link.shortcut else f"UCX ({transports})"
+            way = "the same-host shortcut (CUDA IPC)"
+            if not link.shortcut:
+                way = f"UCX ({', '.join(link.endpoint().transports())})"
             log.info("microbatch %d reaches %s on %s by %s", self.lane, self._shard, peer.id, way)
             self.transport = way
             self.policy.opened(peer.id, time.monotonic())
