@@ -19,7 +19,7 @@ from afmesh.runtime.lifecycle import CANNOT_START
 from afmesh.v1.registry_pb2 import Scaling
 from support.checkpoints import random_prompts, reference
 from support.faults import SMALL, start_mesh, undisturbed, unharmed
-from support.mesh import HandMadeMesh, Process, serve, wait_until
+from support.mesh import HandMadeMesh, Process, command_of, serve, wait_until
 from support.status import status
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -66,7 +66,7 @@ def test_afmesh_serve_is_resized_under_load(checkpoint, device):
                 assert words.endswith(f"The mesh runs with --attention {attention} --ffn-ep {ffn} --ffn-replicas 1.\n")
                 assert (len(client.members("attention")), len(client.members("ffn"))) == (attention, ffn)
                 assert_on_one_table(client, ffn)
-        wait_until(lambda: sum("ffn" in own.cmdline() for own in launcher.children()) == 1, "the others to end")
+        wait_until(lambda: sum("ffn" in command_of(own) for own in launcher.children()) == 1, "the others to end")
         assert not re.search("no link to|lost attention|starting it again", client.process.log)
 
         before = placement(client)["number"]

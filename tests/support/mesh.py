@@ -187,6 +187,13 @@ def loop_threads(pid):
     return [thread for thread, name in names.items() if name == "loop\n"]
 
 
+def command_of(process):
+    """Empty once it has ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

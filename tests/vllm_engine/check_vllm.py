@@ -18,7 +18,7 @@ from support import logits
 from support.checkpoints import random_prompts, reference, save_checkpoint
 from support.collector import check_layers, check_microbatches, collecting, traced_request
 from support.faults import SMALL, Trial, settled_links, start_streams
-from support.mesh import HandMadeMesh, Process, is_running, serve, wait_until
+from support.mesh import HandMadeMesh, Process, command_of, is_running, serve, wait_until
 from support.with_vllm import VLLM, member_of, ranks_of, start_vllm
 
 pytestmark = pytest.mark.timeout(900)
@@ -241,7 +241,7 @@ def test_nothing_outlives_a_launcher_that_is_killed_while_vllm_starts(model):
 
         def family():
             found = psutil.Process(launcher.pid).children(recursive=True)
-            return found if any("spawn_main" in " ".join(child.cmdline()) for child in found) else None
+            return found if any("spawn_main" in " ".join(command_of(child)) for child in found) else None
 
         children = wait_until(family, "a rank", 200)
         launcher.popen.kill()
