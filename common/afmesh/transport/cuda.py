@@ -53,6 +53,15 @@ def pin(address: int, size: int) -> int:
     return int(call("cuMemHostGetDevicePointer", address, 0))
 
 
+def unpin(address: int) -> None:
+    call("cuMemHostUnregister", address)
+
+
+def wait_at_least(stream: int, address: int, value: int) -> None:
+    """Holds a stream until a 64-bit word reaches a value. It has no timeout: only a write to the word ends it."""
+    call("cuStreamWaitValue64", stream, address, value, 0)  # 0: CU_STREAM_WAIT_VALUE_GEQ
+
+
 def launch(graph: int, stream: int) -> None:
     """Replays a graph without the random-number bookkeeping that torch adds to each replay."""
     call("cuGraphLaunch", graph, stream)

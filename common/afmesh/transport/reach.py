@@ -14,6 +14,9 @@ from afmesh.v1.registry_pb2 import Member
 
 log = logging.getLogger(__name__)
 
+_ORDERED_FOR_OWNER = 100  # CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+_FLUSHED_BY_HOST = 1  # CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -26,8 +29,8 @@ class Reach:
     @classmethod
     def find(cls, ucx: UcxWorker) -> "Reach":
         """For the current GPU."""
-        ordered = cuda.attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= 100  # for its own kernels. An A100's are not
-        can_flush = cuda.attribute("GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & 1  # from the host
+        ordered = cuda.attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= _ORDERED_FOR_OWNER  # an A100's are not
+        can_flush = cuda.attribute("GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & _FLUSHED_BY_HOST
         if ucx.gpu_direct and (ordered or can_flush):
             return cls(True, ucx.cuda_ipc, not ordered)
         if ucx.ports:

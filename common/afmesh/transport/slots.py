@@ -50,7 +50,7 @@ class Slots:
             self.host = HostMemory(self.size, on_gpu)
             self.address, self.frame_address = self.host.address, self.host.device_address
             if on_gpu:
-                self._cleanup.callback(cuda.call, "cuMemHostUnregister", self.address)
+                self._cleanup.callback(cuda.unpin, self.address)
         return self
 
     @classmethod

@@ -217,10 +217,10 @@ class Worker:
 
     async def follow_loops(self, share: Callable[[list[int]], None]) -> None:
         """Tells a GPU worker's sidecar which cores to share, as this host's GPU workers come and go."""
-        mesh, cores, known = self.mesh, list[int](), 0
+        mesh, cores = self.mesh, list[int]()
         while self.on_gpu:
             loops = sum(bool(member.gpu) for member in mesh.view.members if member.host == mesh.me.host)
-            if known != (known := loops) and cores != (cores := hardware.cores_for_loops(loops)):
+            if cores != (cores := hardware.cores_for_loops(loops)):
                 way = f"share cores {', '.join(map(str, cores))}" if cores else "each have a core again"
                 log.info("the loops of this host's %d GPU workers %s", loops, way)
                 share(cores)

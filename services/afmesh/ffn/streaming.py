@@ -57,7 +57,7 @@ class _Pinned:
 
     def close(self) -> None:
         while self._shifts:
-            cuda.call("cuMemHostUnregister", self._shifts.pop()[0])
+            cuda.unpin(self._shifts.pop()[0])
 
 
 class _Source(NamedTuple):

@@ -204,7 +204,6 @@ class DeviceRoute(Route):
         if self._host_waits:
             yield from self._answered(layer)
         else:
-            stream, at_least = torch.cuda.current_stream().cuda_stream, 0  # CU_STREAM_WAIT_VALUE_GEQ
-            cuda.call("cuStreamWaitValue64", stream, self._signals + 8 * ANSWERED, 1, at_least)  # it has no timeout
+            cuda.wait_at_least(torch.cuda.current_stream().cuda_stream, self._signals + 8 * ANSWERED, 1)
             yield lambda: True  # the stream waits, so the host need not; but other lanes get their turn
         return self._kernels.combine(to, routed.hidden)
