@@ -30,10 +30,10 @@ static Loop *start(Setup setup, Ucx *ucx) {
     return loop;
 }
 
-static int open_end(Loop *loop, LinkSetup setup) {
+static int open_end(Loop *loop, const Ucx *peer, LinkSetup setup) {
     setup.memory = aligned_alloc(ROW_BYTES, 3 * ROW_BYTES), setup.capacity = 1;
     setup.device_address = (uint64_t)memset(setup.memory, 1, 3 * ROW_BYTES);
-    int number = afm_open(loop, &setup);
+    int number = afm_open(loop, &setup, peer->address);
     CHECK(number >= 0);
     return number;
 }
@@ -103,9 +103,9 @@ int main(int argument_count, char **arguments) {
                                    .signals = {signals[i][0], signals[i][1]}},
                            &near);
         for (uint32_t lane = 0; lane < LANES; lane++) {
-            LinkSetup link = {.address = near.address, .key = 1, .lane = lane, .shortcut = !atoi(arguments[2])};
-            link.peers_number = (uint32_t)open_end(ffn, link), link.address = far.address;
-            int number = open_end(senders[i], link);
+            LinkSetup link = {.key = 1, .lane = lane, .shortcut = !atoi(arguments[2])};
+            link.peers_number = (uint32_t)open_end(ffn, &near, link);
+            int number = open_end(senders[i], &far, link);
             AWAIT(afm_link(senders[i], number).state == READY);
             afm_route(senders[i], number, 0);
         }

@@ -134,12 +134,16 @@ def test_a_step_has_its_own_context_and_wait_while_later_steps_are_announced(end
         ends.exchange(0, step, 2, 1), ends.exchange(0, step, 3, 2)
     history = ends.far.history()
     for step in contexts:
-        own = history[history["step"] == step]
+        held = [frame.ended - frame.arrived for frame in history if frame.step == step]
         waited = ends.near.end(0, step)
-        assert waited > (own["ended"] - own["arrived"]).sum() if len(own) else waited == 0
-    visits = []
-    wait_until(lambda: visits.extend(ends.far.visits()) or len(visits) >= 2, "both visits to end")
-    told = [(visit.step, bytes(visit.context), visit.frames, visit.tokens) for visit in visits]
+        assert waited > sum(held) if held else waited == 0
+    told = []
+
+    def both_ended():
+        told.extend((visit.step, bytes(visit.context), visit.frames, visit.tokens) for visit in ends.far.visits())
+        return len(told) >= 2
+
+    wait_until(both_ended, "both visits to end")
     assert told == [(step, context, 2, 3) for step, context in contexts.items() if context]
 
 

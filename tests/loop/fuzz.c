@@ -80,7 +80,7 @@ static void open_link(void) {
                             .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                             .err_handler = {on_error, NULL}};
     CHECK(ucp_ep_create(own.worker, &peer, &endpoint) == UCS_OK);
-    end = end_open(target, (LinkSetup){.address = own.address, .key = random_word(), .lane = 1});
+    end = end_open(target, &own, (LinkSetup){.key = random_word(), .lane = 1});
     victim.pairs[0] = (Pair){end, end}, bells_heard = 0;
 }
 

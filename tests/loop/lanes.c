@@ -1,11 +1,11 @@
 // Stands in for Python, which opens and closes links, and for a lane's device, which rings and checks each reply.
 #include "rig.h"
 
-End end_open(Worker *worker, LinkSetup setup) {
+End end_open(Worker *worker, const Ucx *peer, LinkSetup setup) {
     if (!setup.memory) setup.memory = calloc(CAPACITY, FRAME_BYTES + REPLY_BYTES);
     setup.device_address = (uint64_t)setup.memory, setup.capacity = CAPACITY;
     setup.on_gpu = worker->kind != CPU, setup.shortcut = worker->kind == SHORTCUT;
-    int number = afm_open(worker->loop, &setup);
+    int number = afm_open(worker->loop, &setup, peer->address);
     CHECK(number >= 0);
     CHECK(number < LINKS, "numbers are not used again");
     return (End){worker, number, setup.memory, setup.key};
@@ -24,18 +24,18 @@ void end_close(End end) {
 }
 
 static End accept_link(Worker *attention, uint32_t lane, Worker *ffn) {
-    return end_open(ffn, (LinkSetup){.address = attention->ucx.address, .key = random_word(), .lane = lane});
+    return end_open(ffn, &attention->ucx, (LinkSetup){.key = random_word(), .lane = lane});
 }
 
 Pair pair_open(Worker *attention, uint32_t lane, Worker *ffn) {
     pthread_mutex_lock(&attention->opening);
     End far = accept_link(attention, lane, ffn);
-    End near = end_open(attention, (LinkSetup){.address = ffn->ucx.address,
-                                               .key = far.key,
-                                               .lane = lane,
-                                               .memory = ffn->kind == SHORTCUT ? far.memory : NULL,
-                                               .peers_number = (uint32_t)far.number,
-                                               .skipped = attention->skipped[ffn->shard]});
+    End near = end_open(attention, &ffn->ucx,
+                        (LinkSetup){.key = far.key,
+                                    .lane = lane,
+                                    .memory = ffn->kind == SHORTCUT ? far.memory : NULL,
+                                    .peers_number = (uint32_t)far.number,
+                                    .skipped = attention->skipped[ffn->shard]});
     attention->skipped[ffn->shard] = 0;
     pthread_mutex_unlock(&attention->opening);
     return (Pair){near, far};

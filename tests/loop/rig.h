@@ -87,7 +87,7 @@ Worker *ffn_start(Kind kind, int shard, uint32_t first_layer, uint32_t layers);
 void ffn_move(Worker *worker, uint32_t first_layer, uint32_t layers);
 void worker_stop(Worker *worker);
 
-End end_open(Worker *worker, LinkSetup setup); // with slots of its own, unless `setup` has some
+End end_open(Worker *worker, const Ucx *peer, LinkSetup setup); // with slots of its own, unless `setup` has some
 enum State end_state(End end);
 bool end_says(End end, const char *words);
 void end_close(End end); // leaves its memory

@@ -2,7 +2,6 @@
 #include "rig.h"
 
 const int32_t GRAPH_ROWS[SIZES] = {2, 16, 256};
-static const int32_t SAME_ROWS[SIZES] = {2, 16, 256};
 static _Thread_local Worker *current; // as a CUDA context is
 
 static void *graph_of(int layer, int size) { return (void *)(uintptr_t)(1000 + 10 * layer + size); }
@@ -115,7 +114,7 @@ static void compute(Worker *worker) {
 
 static void spin(Worker *worker, bool spins) {
     worker->setup.spins = spins;
-    afm_configure(worker->loop, &worker->setup);
+    afm_configure(worker->loop, &worker->setup, false);
 }
 
 static void *run_device(void *argument) {
@@ -158,9 +157,8 @@ Worker *ffn_start(Kind kind, int shard, uint32_t first_layer, uint32_t layers) {
 
 void ffn_move(Worker *worker, uint32_t first_layer, uint32_t layers) {
     worker->setup.first_layer = first_layer, worker->setup.layers = layers;
-    worker->setup.graph_rows = worker->setup.graph_rows == GRAPH_ROWS ? SAME_ROWS : GRAPH_ROWS;
     capture(worker, first_layer, layers);
-    afm_configure(worker->loop, &worker->setup);
+    afm_configure(worker->loop, &worker->setup, true);
     LOCKED(worker->loop);
     CHECK(!memcmp(worker->loop->costs, (Costs){0}, sizeof(Costs)), "it keeps the former shard's times");
 }

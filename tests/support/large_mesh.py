@@ -10,7 +10,7 @@ from afmesh.router.observe.status import Status
 from afmesh.router.observe.timeline import timeline
 from afmesh.runtime.config import AccessConfig
 from afmesh.spec.families import read_spec
-from afmesh.spec.sizes import FRAMES_KEPT
+from afmesh.transport.merging import library
 from afmesh.v1.monitor_pb2 import LinkInUse, Measurements, PastFrames, PastStep
 from afmesh.v1.registry_pb2 import Member, MeshConfig, MeshView
 from support.placements import CONFIG
@@ -66,7 +66,7 @@ def _ffn(shard, now):
     """Each batch merges one lane of every sender."""
     apart, frames = LAYER_SECONDS / LANES, PastFrames()
     batches = int(now / apart)
-    for batch in range(batches - FRAMES_KEPT // ATTENTION, batches):
+    for batch in range(batches - library.FRAMES_KEPT // ATTENTION, batches):
         step, layer = divmod(batch // LANES, LAYERS)
         began = batch * apart
         alike = {"microbatch": batch % LANES, "step": step, "layer": layer, "rows": 26}

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afmesh.spec.sizes import MAX_FRAMES, MAX_ROWS
-from afmesh.transport.merging import MAX_HOLD_SECONDS, Merger, Reason
+from afmesh.transport.merging import Merger, library
 from support.arrivals import HEAD_LAYERS, LARGE, Lane, Mesh, least_step, mean_frames, mean_step, prefilling
 
+MAX_HOLD_SECONDS = 0.1  # as docs/architecture.md says
 ONE = Mesh()
 SHARDED = {
     "tp": Mesh(tp=2),
@@ -189,4 +190,4 @@ def test_a_sender_cannot_stall_the_policy_with_a_false_time(computed):
     merger.arrive(0, 1, 16, computed, 1.0)
     merger.arrive(1, 2, 16, 100e-6, 1.0)
     assert merger.decide(1.0).batch == [0]
-    assert merger.decide(1.0 + MAX_HOLD_SECONDS).reason == Reason.HELD_TOO_LONG
+    assert merger.decide(1.0 + MAX_HOLD_SECONDS).reason == library.HELD_TOO_LONG

@@ -72,10 +72,10 @@ def attribute(name: str) -> int:
     return int(call("cuDeviceGetAttribute", asked, call("cuCtxGetDevice")))
 
 
-def calls_for_loop(flush: bool) -> dict[str, int | None]:
-    """The current context and the driver's entry points, by their names in `native.Setup`."""
+def calls_for_loop(flush: bool) -> dict[str, int]:
+    """The current context and the driver's entry points, by their names in the loop's Setup."""
     names = {"set_context": "cuCtxSetCurrent", "launch": "cuGraphLaunch", "upload": "cuMemcpyHtoDAsync_v2"}
     names |= {"query": "cuStreamQuery"} | ({"flush": "cuFlushGPUDirectRDMAWrites"} if flush else {})
     library = ctypes.CDLL("libcuda.so.1")
-    calls = {field: ctypes.cast(library[name], ctypes.c_void_p).value for field, name in names.items()}
+    calls = {field: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for field, name in names.items()}
     return calls | {"gpu": int(call("cuCtxGetCurrent"))}

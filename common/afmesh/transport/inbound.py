@@ -1,20 +1,16 @@
 """An FFN worker's sidecar. The loop launches each batch's graph, and hands Python those that have none."""
 
-import ctypes
 import logging
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from afmesh.spec.rows import RowFormat
-from afmesh.spec.sizes import FRAMES_KEPT
-from afmesh.transport import cuda, native
-from afmesh.transport.native import library
+from afmesh.transport import cuda
+from afmesh.transport.native import ffi, pointer
 from afmesh.transport.sidecar import Link, LinkFailed, Sidecar
 from afmesh.transport.slots import HostMemory, Slots
+from afmesh.transport.ucx import library
 from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
 
 log = logging.getLogger(__name__)
@@ -33,25 +29,27 @@ class Graphs(NamedTuple):
 
 class Inbound(Sidecar):
     def __init__(self, row: RowFormat, net_devices: str, on_gpu: bool, work_fd: int) -> None:
-        self._memory = HostMemory(ctypes.sizeof(native.Batch), on_gpu)
-        self.batch = native.Batch.from_buffer(self._memory.bytes)
+        self._memory = HostMemory(ffi.sizeof("Batch"), on_gpu)
+        self.batch = ffi.cast("Batch *", self._memory.address)
+        self.table = memoryview(ffi.buffer(self.batch.table)).cast("Q", (library.MAX_FRAMES, 3))
         self.done_address = self._memory.device_address  # of the word that a batch's last kernel raises
-        super().__init__(row, net_devices, on_gpu, work_fd, batch=self._memory.address)
+        self._history, self._visits = ffi.new("PastFrame[FRAMES_KEPT]"), ffi.new("Visit[VISITS_KEPT]")
+        super().__init__(row, net_devices, on_gpu, work_fd, batch=self.batch)
 
     def start(self, layers: range, graphs: Graphs) -> None:
         """Call it again for another shard, once every link is retired and no batch runs."""
         if self.status().running or not all(link.retired for link in self._links):
             raise RuntimeError("the loop was given another shard while it served one")
-        ctypes.memset(self.batch.table, 0, ctypes.sizeof(self.batch.table))  # as the new table on the device is
+        self.batch.table = [(0, 0, 0)] * library.MAX_FRAMES  # as the new table on the device is
         self.replace_graphs(graphs.handles)
         self._configure(
-            first_layer=layers.start, layers=len(layers), stream=graphs.stream, device_table=graphs.table,
-            graph_rows=np.array(graphs.rows, np.int32), sizes=len(graphs.rows),
+            anew=True, first_layer=layers.start, layers=len(layers), stream=pointer(graphs.stream),
+            device_table=pointer(graphs.table), graph_rows=ffi.new("int32_t[]", graphs.rows), sizes=len(graphs.rows),
         )  # fmt: skip
 
     def replace_graphs(self, handles: Sequence[int]) -> None:
         """At any time. Keep the former ones until the device has passed this point."""
-        self._configure(graphs=np.array(handles, np.uint64))
+        self._configure(graphs=ffi.new("void *[]", list(map(pointer, handles))))
 
     def accept(self, request: LinkRequest, shortcut: bool) -> tuple[Link, LinkAccept]:
         slots = None
@@ -86,17 +84,16 @@ class Inbound(Sidecar):
     def linger(self) -> None:
         """If they do, waits a little for the next batch."""
         if self._setup.spins and not self.on_gpu:
-            native.await_batch(self._memory.address, _LINGER_SECONDS)
+            library.afm_await(self.batch, _LINGER_SECONDS)
 
     def finish(self) -> None:
         """For a CPU, once it has written the batch's replies."""
-        library.afm_signal(self._loop, self._memory.address, 1)
+        library.afm_signal(self._loop, pointer(self._memory.address), 1)
 
-    def history(self) -> NDArray[Any]:
-        """The latest frames that were answered, oldest first, with the fields of `native.PastFrame`."""
-        frames = np.zeros(FRAMES_KEPT, native.PastFrame)
-        return frames[: library.afm_history(self._loop, frames.ctypes.data)]
+    def history(self) -> list[Any]:
+        """The latest frames that were answered, oldest first. The next call overwrites them."""
+        return list(self._history[0 : library.afm_history(self._loop, self._history)])
 
     def visits(self) -> list[Any]:
-        visits = (native.Visit * native.VISITS_KEPT)()
-        return list(visits[: library.afm_visits(self._loop, visits)])
+        """Those that have ended since the previous call. The next one overwrites them."""
+        return list(self._visits[0 : library.afm_visits(self._loop, self._visits)])

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from afmesh.runtime.telemetry import CONTEXT_BYTES
 from afmesh.spec.rows import ANSWERED, BELLS, LAYER_SHIFT, RowFormat
-from afmesh.transport.native import library
+from afmesh.transport.native import ffi
 from afmesh.transport.sidecar import Link, Sidecar
 from afmesh.transport.slots import HostMemory, Slots
+from afmesh.transport.ucx import library
 from afmesh.v1.ffn_pb2 import LinkAccept, LinkRequest
 
 
@@ -27,16 +26,15 @@ class Outbound(Sidecar):
     ) -> None:  # fmt: skip
         """`stages` has, for each layer, the shards whose replies add up to its output. They may grow to `room`."""
         self.signals = [HostMemory(8 * (BELLS + max(len(stages[0]), room)), on_gpu) for _ in range(lanes)]
-        self._words = [memoryview(memory.bytes).cast("Q") for memory in self.signals]
-        addresses = tuple(own.address for own in self.signals)
-        super().__init__(row, net_devices, on_gpu, work_fd, lanes=lanes, signals=addresses)
+        self._words = [ffi.from_buffer("uint64_t[]", memory.bytes) for memory in self.signals]
+        super().__init__(row, net_devices, on_gpu, work_fd, lanes=lanes, signals=self._words)
         self.resize(stages)
 
     def resize(self, stages: Sequence[range]) -> None:
         """While no step runs. Every link must then be routed again."""
         assert BELLS + len(stages[0]) <= len(self._words[0])
-        first = np.array([stage.start for stage in stages], np.uint32)
-        self._configure(layers=len(stages), shards=stages[-1].stop, width=len(stages[0]), first_shard=first)
+        first = ffi.new("uint32_t[]", [stage.start for stage in stages])
+        self._configure(anew=True, layers=len(stages), shards=stages[-1].stop, width=len(stages[0]), first_shard=first)
         self._calls_cuda: dict[tuple[int, int], bool] = {}
 
     def request(self, capacity: int, in_gpu_memory: bool, shortcut: bool) -> tuple[Slots, LinkRequest]:
@@ -80,7 +78,7 @@ class Outbound(Sidecar):
         words = self._words[lane]
         for index in range(1, len(rows)):
             words[BELLS + index] = label | rows[index]
-        library.afm_signal(self._loop, self.signals[lane].address + 8 * BELLS, label | rows[0])
+        library.afm_signal(self._loop, words + BELLS, label | rows[0])
 
     def position(self, lane: int) -> Position:
         """Safe from any thread."""
@@ -88,4 +86,4 @@ class Outbound(Sidecar):
         return Position(label, bool(label) and not self.answered(lane, label))
 
     def answered(self, lane: int, label: int) -> bool:
-        return self._words[lane][ANSWERED] == label | 1
+        return bool(self._words[lane][ANSWERED] == label | 1)

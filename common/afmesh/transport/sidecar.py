@@ -3,21 +3,19 @@
 import asyncio
 import logging
 import os
+import threading
 from collections import Counter
-from ctypes import byref
 from functools import partial
 from typing import Any, ClassVar
-
-import numpy as np
 
 from afmesh.runtime.errors import StartupError
 from afmesh.runtime.lifecycle import Changes
 from afmesh.spec.rows import RowFormat
-from afmesh.spec.sizes import MAX_LINKS
-from afmesh.transport import cuda, native, ucx
-from afmesh.transport.native import MAX_LAYERS, State, library
+from afmesh.transport import cuda, ucx
+from afmesh.transport.native import ffi, pointer
 from afmesh.transport.reach import Reach
 from afmesh.transport.slots import Slots
+from afmesh.transport.ucx import library
 from afmesh.v1.ffn_pb2 import LinkAccept
 
 log = logging.getLogger(__name__)
@@ -30,32 +28,35 @@ class LinkFailed(Exception):
 class Link:
     """One lane's connection to one FFN worker, at either end. Safe from any thread, even if the engine is blocked."""
 
-    def __init__(self, loop: int, number: int, slots: Slots, terms: LinkAccept) -> None:
+    def __init__(self, loop: Any, number: int, slots: Slots, terms: LinkAccept) -> None:
         self._loop = loop
         self.number = number
         self.slots = slots
         self.key, self.shortcut = terms.key, terms.shortcut
         self.retired = False
         self._closed = False  # the loop has forgotten it, and its number may be another's
+        self._closing = threading.Lock()
 
     def ready(self) -> bool:
         """Whether its greeting has crossed. Raises LinkFailed if it never will, or the link has failed since."""
         status = library.afm_link(self._loop, self.number)
-        if self._closed or status.state == State.FAILED:
-            raise LinkFailed("it is closed" if self._closed else status.failure.decode(errors="replace"))
-        return bool(status.state == State.READY)
+        if self._closed or status.state == library.FAILED:
+            raise LinkFailed("it is closed" if self._closed else ffi.string(status.failure).decode(errors="replace"))
+        return bool(status.state == library.READY)
 
     def endpoint(self) -> ucx.Endpoint:
         return ucx.Endpoint(ucx.printed(partial(library.afm_describe, self._loop, self.number)))
 
     def give_up(self, reason: str) -> None:
         """Ends every present and future wait on it."""
-        if not self._closed:
-            library.afm_fail(self._loop, self.number, reason.encode())
+        with self._closing:
+            if not self._closed:
+                library.afm_fail(self._loop, self.number, reason.encode())
 
     def release(self) -> bool:
         """Frees a link that was given up, unless a transfer, a batch or its peer may still touch its slots."""
-        self._closed = self._closed or library.afm_close(self._loop, self.number)
+        with self._closing:
+            self._closed = self._closed or library.afm_close(self._loop, self.number)
         return self._closed and self.slots.release()
 
 
@@ -76,21 +77,23 @@ class Sidecar:
         self._arrays: dict[str, Any] = {}  # that the loop reads
         self._endpoints: Counter[bytes] = Counter()  # ever made, by the peer's address
         log.info("sidecar: UCX on %s%s", net_devices, ", with GPUDirect RDMA" * self.reach.nic)
-        self._setup = native.Setup(
-            self.ucx.context.handle, self.ucx.worker.handle, self.news_fd, work_fd, self._wake_fd, row.bytes,
-            row.reply_bytes, spins=on_gpu, **role, **(cuda.calls_for_loop(self.reach.flushes) if on_gpu else {}),
-        )  # fmt: skip
-        self._loop = library.afm_start(byref(self._setup))
+        handles = {"context": self.ucx.context.handle, "worker": self.ucx.worker.handle}
+        handles |= cuda.calls_for_loop(self.reach.flushes) if on_gpu else {}
+        self._setup = setup = ffi.new("Setup *", role | {name: pointer(value) for name, value in handles.items()})
+        setup.news_fd, setup.work_fd, setup.wake_fd = self.news_fd, work_fd, self._wake_fd
+        setup.frame_row_bytes, setup.reply_row_bytes, setup.spins = row.bytes, row.reply_bytes, on_gpu
+        self._loop = library.afm_start(setup)
         if not self._loop:
             raise StartupError("the loop cannot start: no memory or thread is left")
         self._running.add(self)
 
-    def _configure(self, **fields: Any) -> None:
-        if fields.get("layers", 0) > MAX_LAYERS or fields.get("shards", 0) * self._setup.lanes > MAX_LINKS:
-            raise StartupError(f"a worker can have at most {MAX_LAYERS} layers and {MAX_LINKS} links")
+    def _configure(self, anew: bool = False, **fields: Any) -> None:
+        layers, links = library.MAX_LAYERS, library.MAX_LINKS
+        if fields.get("layers", 0) > layers or fields.get("shards", 0) * self._setup.lanes > links:
+            raise StartupError(f"a worker can have at most {layers} layers and {links} links")
         for name, value in fields.items():
-            setattr(self._setup, name, value.ctypes.data if isinstance(value, np.ndarray) else value)
-        library.afm_configure(self._loop, byref(self._setup))
+            setattr(self._setup, name, value)
+        library.afm_configure(self._loop, self._setup, anew)
         self._arrays |= fields
 
     def share(self, cores: list[int]) -> None:
@@ -105,14 +108,14 @@ class Sidecar:
 
     def _open(self, address: bytes, slots: Slots, lane: int, terms: LinkAccept) -> Link:
         skipped = terms.ordinal - self._endpoints[address]  # the peer accepted them, and each costs an endpoint
-        if not 0 <= skipped <= MAX_LINKS:
+        if not 0 <= skipped <= library.MAX_LINKS:
             raise LinkFailed(f"it is link {terms.ordinal} at one end, and {self._endpoints[address]} at the other")
-        setup = native.LinkSetup(
-            address, slots.address, slots.frame_address, terms.key, slots.capacity, lane, terms.number, skipped,
-            slots.in_gpu_memory, terms.shortcut,
-        )  # fmt: skip
-        if (number := library.afm_open(self._loop, byref(setup))) < 0:
-            raise LinkFailed(f"UCX: {native.ucx_error(number).decode()}")
+        setup = ffi.new("LinkSetup *", {"capacity": slots.capacity, "lane": lane, "skipped": skipped})
+        setup.memory, setup.device_address = pointer(slots.address), slots.frame_address
+        setup.key, setup.peers_number = terms.key, terms.number
+        setup.on_gpu, setup.shortcut = slots.in_gpu_memory, terms.shortcut
+        if (number := library.afm_open(self._loop, setup, address)) < 0:
+            raise LinkFailed(f"UCX: {ffi.string(library.ucs_status_string(number)).decode()}")
         self._endpoints[address] = terms.ordinal + 1
         self._links.append(Link(self._loop, number, slots, terms))
         return self._links[-1]
@@ -132,9 +135,9 @@ class Sidecar:
             self.changes.notify()
 
         asyncio.get_running_loop().add_reader(self.news_fd, read)
-        while not (error := self.status().error):
+        while not ffi.string((status := self.status()).error):
             await self.changes.wait()
-        raise RuntimeError(f"the loop has failed: {error.decode()}")
+        raise RuntimeError(f"the loop has failed: {ffi.string(status.error).decode()}")
 
     def stop(self) -> None:
         """For a process that goes on without it. Nothing of the sidecar may be used afterwards."""

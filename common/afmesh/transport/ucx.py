@@ -1,12 +1,13 @@
 """Sets UCX up for the loop, through ucxx, which knows where to find it."""
 
-import ctypes
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TextIO
 
 from afmesh.runtime.config import MAX_MICROBATCHES
+from afmesh.transport.native import FOLDER, ffi, pointer
 
 # UCX reads these when it is loaded.
 for _name, _value in {
@@ -28,6 +29,9 @@ for _name, _value in {
 _CHOSEN_THRESHOLD = os.environ.get("UCX_RNDV_THRESH")  # before ucxx sets its own
 
 from ucxx._lib import libucxx  # noqa: E402
+
+# It is linked to whichever UCX is loaded. cffi would unload it as Python ends, while a loop may still run.
+library = ffi.dlopen(str(FOLDER / "libloop.so"), os.RTLD_NOW | os.RTLD_NODELETE)
 
 _FEATURES = libucxx.Feature.AM, libucxx.Feature.WAKEUP
 _RDMA_TRANSPORTS = "rc_", "dc_", "srd"  # how the names of those begin that can read a peer's memory
@@ -51,13 +55,12 @@ def rdma_ports(resources: Iterable[str]) -> list[str]:
     return sorted({name.partition("/")[2] for name in resources if name.startswith(_RDMA_TRANSPORTS)})
 
 
-def printed(print_to: Callable[[ctypes.c_void_p], object]) -> str:
+def printed(print_to: Callable[[TextIO], object]) -> str:
     """What a call of UCX's writes to a C stream."""
-    libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(16384)
-    libc.fmemopen.restype = ctypes.c_void_p
-    print_to(stream := ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w")))
-    libc.fclose(stream)
-    return text.value.decode(errors="replace")
+    with open(os.memfd_create("ucx"), "w+", errors="replace") as stream:
+        print_to(stream)
+        stream.seek(0)
+        return stream.read()
 
 
 class Endpoint(NamedTuple):
@@ -91,6 +94,5 @@ class UcxWorker:
 
     def domains_for(self, memory_type: str) -> set[str]:
         """The memory domains on which UCX registers memory of this type, when it is made to try."""
-        show, context = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_mem_print_info, self.context.handle
-        text = printed(lambda stream: show(f"2m,{memory_type}".encode(), ctypes.c_void_p(context), stream))
+        text = printed(partial(library.ucp_mem_print_info, f"2m,{memory_type}".encode(), pointer(self.context.handle)))
         return set(" ".join(re.findall(r"registered on:(.*)", text)).split())

@@ -109,7 +109,7 @@ def answer(pipe_fd: int, net_devices: str, gpu: str) -> None:
         _use_gpu(gpu)
     pipe, work_fd = Connection(pipe_fd), os.eventfd(0)
     sidecar = Inbound(_ROW, net_devices, on_gpu, work_fd)
-    sidecar.start(range(1), Graphs(table=cuda.allocate(len(bytes(sidecar.batch.table))) if on_gpu else 0))
+    sidecar.start(range(1), Graphs(table=cuda.allocate(sidecar.table.nbytes) if on_gpu else 0))
     link, accept = sidecar.accept(LinkRequest.FromString(pipe.recv_bytes()), shortcut=False)
     pipe.send_bytes(accept.SerializeToString())
     for number in range(len(_TOKENS) * _ROUNDS):

@@ -54,7 +54,7 @@ class HostExecutor:
         self._rows = self._gathered._replace(experts=torch.empty((MAX_CAPACITY, row.top_k), dtype=torch.int32))
         self._out = torch.frombuffer(self._replies.bytes, dtype=shard.dtype).view(-1, row.width)
         self._cut = functools.lru_cache(64)(self._first)
-        self._table = np.ctypeslib.as_array(sidecar.batch.table)
+        self._table = np.asarray(sidecar.table)
         self._layers = {index: self._bind(layer) for index, layer in shard.layers.items()}
         sidecar.start(shard.shard.layers, Graphs())
 

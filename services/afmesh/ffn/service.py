@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-import numpy as np
 import torch
 
 from afmesh.ffn.holdings import Holdings
@@ -153,10 +152,10 @@ class FfnService(FfnServicer):
         return Measurements(values=values, frames=self._history() if history else None)
 
     def _history(self) -> PastFrames:
-        frames = self._sidecar.history()
-        frames = frames[np.isin(frames["key"], np.array(list(self._lanes), np.uint64))]
-        lanes = [self._lanes[key] for key in frames["key"].tolist()]
-        columns = {name: frames[name].tolist() for name in ("step", "layer", "rows", "arrived", "began", "ended")}
+        frames = [frame for frame in self._sidecar.history() if frame.key in self._lanes]
+        lanes = [self._lanes[frame.key] for frame in frames]
+        names = "step", "layer", "rows", "arrived", "began", "ended"
+        columns = {name: [getattr(frame, name) for frame in frames] for name in names}
         return PastFrames(sender=[sender for sender, _ in lanes], microbatch=[lane for _, lane in lanes], **columns)
 
     async def failure(self) -> None:

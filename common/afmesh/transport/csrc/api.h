@@ -1,4 +1,4 @@
-// What Python sees of the loop, which is the one thread of a worker that moves frames. native.py mirrors this.
+// What Python sees of the loop, which is the one thread of a worker that moves frames. native.py reads this file.
 #pragma once
 #include <sched.h>
 #include <stdatomic.h>
@@ -38,13 +38,13 @@ typedef struct {
     // An attention worker's. A layer goes to `width` shards, from `first_shard[layer]` on.
     uint32_t lanes, shards, width;
     _Atomic uint64_t *signals[MAX_LANES]; // each lane's words: ANSWERED, and a bell for each of those shards
-    const uint32_t *first_shard;          // another one ends all routes
+    const uint32_t *first_shard;
 
     // An FFN worker's. A batch that runs keeps its graph.
     Batch *batch;
     void *stream, *device_table;
     void *const *graphs;       // [layers, sizes]
-    const int32_t *graph_rows; // ascending. Another one stands for another shard, whose batches are timed anew
+    const int32_t *graph_rows; // ascending
     int32_t sizes;
 } Setup;
 
@@ -55,8 +55,7 @@ typedef struct {
 } Status;
 
 typedef struct {
-    const void *address; // of the peer's UCX worker
-    char *memory;        // `capacity` rows of a frame, and then as many of a reply
+    char *memory; // `capacity` rows of a frame, and then as many of a reply
     uint64_t device_address, key;
     uint32_t capacity, lane, peers_number;
     uint32_t skipped; // endpoints that the peer has made to this worker, for links that never opened here
@@ -84,16 +83,17 @@ typedef struct {
 typedef struct Loop Loop;
 
 // Any thread may call these, but none during afm_stop.
-EXPORT Loop *afm_start(const Setup *setup);                // NULL if no memory or thread is left
-EXPORT void afm_configure(Loop *loop, const Setup *setup); // layers and shards may change only while none is in use
+EXPORT Loop *afm_start(const Setup *setup); // NULL if no memory or thread is left
+// `anew`: layers or shards have changed, while none was in use. That ends all routes, and batches are timed anew.
+EXPORT void afm_configure(Loop *loop, const Setup *setup, bool anew);
 EXPORT int afm_confine(Loop *loop, const cpu_set_t *cores, size_t bytes, bool shared); // returns an errno
 EXPORT Status afm_status(Loop *loop);
 EXPORT void afm_stop(Loop *loop);
 // A CPU's way to write a lane's first bell, or a batch's `done`. It acts on the word, which saves waking the thread.
 EXPORT void afm_signal(Loop *loop, _Atomic uint64_t *word, uint64_t value);
 
-EXPORT int afm_open(Loop *loop,
-                    const LinkSetup *setup); // the link's number, or UCX's error if no endpoint was asked for
+// `peer` is a UCX worker's address. Returns the link's number, or UCX's error if no endpoint was asked for.
+EXPORT int afm_open(Loop *loop, const LinkSetup *setup, const void *peer);
 EXPORT LinkStatus afm_link(Loop *loop, int link);
 EXPORT void afm_describe(Loop *loop, int link, FILE *stream); // in UCX's words
 EXPORT void afm_fail(Loop *loop, int link, const char *reason);

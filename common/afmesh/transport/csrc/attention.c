@@ -59,10 +59,11 @@ static uint64_t rung_label(const Loop *loop, const Lane *lane, const _Atomic uin
     return label;
 }
 
-static void send_layer(Loop *loop, Lane *lane, const _Atomic uint64_t *bells) {
+static void send_layer(Loop *loop, Lane *lane, uint64_t label, const _Atomic uint64_t *bells) {
     double now = loop->last_active = lane->rung_at = clock_now();
-    Bell bell = {.step = (uint32_t)(lane->label >> STEP_SHIFT),
-                 .layer = (uint32_t)(lane->label >> LAYER_SHIFT & LAYER_MASK),
+    lane->label = label;
+    Bell bell = {.step = (uint32_t)(label >> STEP_SHIFT),
+                 .layer = (uint32_t)(label >> LAYER_SHIFT & LAYER_MASK),
                  .seconds = (float)fmin(now - lane->released_at, FRAME_SECONDS)};
     memcpy(bell.context, step_of(lane, bell.step)->context, CONTEXT_BYTES);
     lane->awaited = 1; // so that a link that fails at once cannot release the lane early
@@ -87,7 +88,7 @@ static double turn(Loop *loop) {
         Lane *lane = &loop->lanes[number];
         const _Atomic uint64_t *bells = loop->setup.signals[number] + BELLS;
         uint64_t label = lane->awaited ? lane->label : rung_label(loop, lane, bells);
-        if (label != lane->label) lane->label = label, send_layer(loop, lane, bells);
+        if (label != lane->label) send_layer(loop, lane, label, bells);
         if (lane->awaited && now - lane->rung_at > FRAME_SECONDS)
             EACH_LINK (link, loop)
                 if (link->setup.lane == number && link->state == READY && link->out)

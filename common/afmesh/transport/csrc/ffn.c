@@ -61,6 +61,13 @@ static void lost(Link *link) {
     end_visit(link);
 }
 
+static struct Entry join_batch(Link *link, Batch *batch) {
+    uint64_t frame = link->setup.device_address, rows = link->bell.rows;
+    link->users++;
+    batch->rows += (int32_t)rows, batch->layer = (int32_t)link->bell.layer;
+    return (struct Entry){rows, frame, frame + (uint64_t)link->setup.capacity * link->loop->setup.frame_row_bytes};
+}
+
 // One graph for each layer and size serves any set of senders, because a table on the device names their frames.
 static void launch(Loop *loop, double now) {
     const Setup *setup = &loop->setup;
@@ -71,13 +78,7 @@ static void launch(Loop *loop, double now) {
     batch->rows = 0, batch->frames = decision->frames;
     for (int i = 0; i < entries; i++) {
         struct Entry entry = {0};
-        if (i < decision->frames) {
-            Link *link = &loop->links[decision->senders[i]];
-            uint64_t frame = link->setup.device_address;
-            entry =
-                (struct Entry){link->bell.rows, frame, frame + (uint64_t)link->setup.capacity * setup->frame_row_bytes};
-            link->users++, batch->rows += (int32_t)link->bell.rows, batch->layer = (int32_t)link->bell.layer;
-        }
+        if (i < decision->frames) entry = join_batch(&loop->links[decision->senders[i]], batch);
         same &= !memcmp(&entry, &batch->table[i], sizeof entry);
         batch->table[i] = entry;
     }

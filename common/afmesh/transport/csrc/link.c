@@ -63,10 +63,15 @@ void link_send(Link *link, Bell bell) {
     ucp_request_param_t how = request_for(link, UCP_OP_ATTR_FIELD_MEMORY_TYPE, UCP_AM_SEND_FLAG_COPY_HEADER);
     if (rows.bytes) how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     // The receiver pulls GPU memory. Sent with the bell, it would be staged through the host.
-    if (rows.bytes && link->setup.on_gpu) how.flags |= UCP_AM_SEND_FLAG_RNDV, how.memory_type = UCS_MEMORY_TYPE_CUDA;
+    if (rows.bytes && link->setup.on_gpu) {
+        how.flags |= UCP_AM_SEND_FLAG_RNDV;
+        how.memory_type = UCS_MEMORY_TYPE_CUDA;
+    }
     void *request = ucp_am_send_nbx(link->endpoint, BELL_MESSAGE, &bell, sizeof bell, rows.address, rows.bytes, &how);
-    if (UCS_PTR_IS_PTR(request)) link->users++, link->loop->unfinished = true;
     if (UCS_PTR_IS_ERR(request)) ucx_ok(link, UCS_PTR_STATUS(request));
+    if (!UCS_PTR_IS_PTR(request)) return;
+    link->users++;
+    link->loop->unfinished = true;
 }
 
 static void land(Link *link, ucs_status_t status) {
@@ -110,7 +115,8 @@ static ucs_status_t on_bell(void *argument, const void *header, size_t header_by
     link->awaited = false;
     if (!is_sound(link, &bell, bytes, pulled)) return UCS_OK;
 
-    link->bell = bell, link->landing = true, link->users++;
+    link->bell = bell, link->landing = true;
+    link->users++;
     char *slot = rows_of(link, bell.rows, false).address;
     if (!pulled || !bytes) {
         if (slot && bytes) memcpy(slot, data, bytes);
@@ -138,7 +144,8 @@ ucs_status_t link_listen(Loop *loop, bool listening) {
 static void discard(Loop *loop, ucp_ep_h endpoint) {
     ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     ucs_status_ptr_t request = ucp_ep_close_nbx(endpoint, &force);
-    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request), loop->unfinished = true; // it goes on
+    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request); // it goes on
+    loop->unfinished = true;
 }
 
 static void on_endpoint_error(void *argument, ucp_ep_h endpoint, ucs_status_t status) {
@@ -178,18 +185,19 @@ static ucs_status_t register_slots(const Setup *setup, const LinkSetup *link, uc
 
 // UCX pairs a worker's nth endpoint to a peer with the peer's nth to it, and a message to a closed one is lost.
 // So a link's two ends must be the same in that order, which takes an endpoint for each that the peer has made in vain.
-static void connect_link(Link *link) {
+static void connect_link(Link *link, const ucp_address_t *address) {
     Loop *loop = link->loop;
     ucp_ep_params_t peer = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                           UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                            .address = link->setup.address,
+                            .address = address,
                             .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                             .err_handler = {on_endpoint_error, loop}};
     ucp_ep_h endpoint;
     for (uint32_t i = 0; i < link->setup.skipped; i++)
         if (ucp_ep_create(loop->setup.worker, &peer, &endpoint) == UCS_OK) discard(loop, endpoint);
-    if (ucx_ok(link, ucp_ep_create(loop->setup.worker, &peer, &endpoint)))
-        link->endpoint = endpoint, link->users++, link->awaited = loop->setup.batch != NULL;
+    if (!ucx_ok(link, ucp_ep_create(loop->setup.worker, &peer, &endpoint))) return;
+    link->endpoint = endpoint, link->awaited = loop->setup.batch != NULL;
+    link->users++;
 }
 
 // Through the real slots, so that no frame meets a cold connection.
@@ -216,7 +224,7 @@ void close_all_links(Loop *loop) {
         if (link->state != UNUSED) forget(link);
 }
 
-int afm_open(Loop *loop, const LinkSetup *setup) {
+int afm_open(Loop *loop, const LinkSetup *setup, const void *peer) {
     LOCKED(loop);
     int number = 0;
     while (number < MAX_LINKS && loop->links[number].state != UNUSED) number++;
@@ -227,8 +235,9 @@ int afm_open(Loop *loop, const LinkSetup *setup) {
     if (status != UCS_OK) return status;
     Link *link = &loop->links[number];
     *link = (Link){.loop = loop, .setup = *setup, .state = OPENING, .registration = registration};
-    loop->links_used += number == loop->links_used, loop->unfinished = true;
-    connect_link(link);
+    if (number == loop->links_used) loop->links_used++;
+    loop->unfinished = true;
+    connect_link(link, peer);
     if (link->state == OPENING && !loop->setup.batch) greet(link, number);
     return number;
 }

@@ -42,9 +42,11 @@ static void fail(Loop *loop, const char *error) {
 }
 
 bool cuda_ok(Loop *loop, int result, const char *what) {
+    if (!result) return true;
     char error[TEXT];
-    if (result) snprintf(error, TEXT, "CUDA error %d while %s", result, what), fail(loop, error);
-    return !result;
+    snprintf(error, TEXT, "CUDA error %d while %s", result, what);
+    fail(loop, error);
+    return false;
 }
 
 void flush_rows(Loop *loop) {
@@ -120,13 +122,14 @@ Loop *afm_start(const Setup *setup) {
     return NULL;
 }
 
-void afm_configure(Loop *loop, const Setup *setup) {
+void afm_configure(Loop *loop, const Setup *setup, bool anew) {
     LOCKED(loop);
-    for (Lane *lane = loop->lanes; lane < loop->lanes + setup->lanes; lane++)
-        if (setup->first_shard != loop->setup.first_shard) memset((void *)lane->route, 0, sizeof lane->route);
-    if (setup->graph_rows != loop->setup.graph_rows) memset(loop->costs, 0, sizeof loop->costs);
-    loop->setup = *setup, loop->unfinished = true;
-    loop->spins = setup->spins;
+    loop->setup = *setup;
+    loop->spins = loop->setup.spins;
+    loop->unfinished = true;
+    if (!anew) return;
+    for (uint32_t i = 0; i < setup->lanes; i++) memset((void *)loop->lanes[i].route, 0, sizeof loop->lanes[i].route);
+    memset(loop->costs, 0, sizeof loop->costs);
 }
 
 int afm_confine(Loop *loop, const cpu_set_t *cores, size_t bytes, bool shared) {

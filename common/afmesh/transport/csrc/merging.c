@@ -43,8 +43,12 @@ static double cost_of(const double *costs, int rows) {
 
 void afm_arrive(Sender *sender, int layer, int rows, double computed, double now) {
     computed = fmin(fmax(computed, 0), MAX_HOLD_SECONDS); // a peer's word
-    if (layer) sender->pace = sender->latest > 0 ? fmin(sender->latest, computed) : computed, sender->latest = computed;
-    if (!layer) sender->head = fmin(computed, 2 * fmax(sender->head, sender->pace)); // a leap may be idleness
+    if (layer) {
+        sender->pace = sender->latest > 0 ? fmin(sender->latest, computed) : computed;
+        sender->latest = computed;
+    } else {
+        sender->head = fmin(computed, 2 * fmax(sender->head, sender->pace)); // a leap may be idleness
+    }
     sender->layer = layer, sender->rows = MAX(rows, 1), sender->since = now, sender->waiting = true;
 }
 
@@ -105,7 +109,9 @@ static void run(const View *view, int first, Reason reason, Decision *out) {
         bool alike = sender->waiting && sender->lane == leader->lane && sender->layer == leader->layer &&
                      (view->kinds[i] == BULK) == (view->kinds[first] == BULK);
         bool fits = rows + sender->rows <= MAX_ROWS && frames + (i < first) < MAX_FRAMES;
-        if (i == first || (alike && fits)) out->senders[frames++] = i, rows += i == first ? 0 : sender->rows;
+        if (i != first && !(alike && fits)) continue;
+        out->senders[frames++] = i;
+        if (i != first) rows += sender->rows;
     }
     out->reason = reason, out->frames = frames;
 }

@@ -1,4 +1,4 @@
-// The FFN worker's merging policy: which waiting frames run next, or why none should yet. merging.py mirrors this.
+// The FFN worker's merging policy: which waiting frames run next, or why none should yet. native.py reads this file.
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
