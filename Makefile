@@ -7,7 +7,7 @@ AGENTS ?= $(VENV)/agents
 VLLM_VENV ?= $(VENV)/vllm
 BUILD_VLLM ?= ../shared/vllm-on-cpu
 TOOLS ?= .tools
-LOOP := common/afmesh/transport/libloop.so
+LOOP := $(addprefix common/afmesh/transport/,libloop.so libmerging.so)
 READY := $(VENV)/.installed $(LOOP)
 C_FILES := $(wildcard common/afmesh/transport/csrc/* tests/loop/*.[ch] tests/benchmarks/*.c)
 VLLM_TESTS ?= $(patsubst %,tests/integration/test_%.py,openai grpc sampling structured parameters neighbours folders stalls) \
@@ -101,7 +101,7 @@ $(VLLM_VENV)/.installed: pyproject.toml
 	$(VLLM_VENV)/bin/pip install -e '.[vllm]' jsonschema pytest pytest-timeout
 	@touch $@
 
-$(LOOP): hatch_build.py $(wildcard $(dir $(LOOP))csrc/*) | $(VENV)/.installed
+$(LOOP): hatch_build.py $(wildcard common/afmesh/transport/csrc/*) | $(VENV)/.installed
 	$(BIN)/python hatch_build.py
 	@touch $@
 
