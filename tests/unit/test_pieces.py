@@ -2,14 +2,14 @@
 
 import math
 import random
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from afmesh.router.text.pieces import PIECE, encode_in_pieces
 
-PROSE = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+PROSE = topics["specialnames"][:12000]
 LLAMA = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLITTERS = {
     "GPT-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
@@ -52,4 +52,4 @@ def test_a_text_that_cannot_fit_costs_about_as_much_as_one_that_just_does(encode
     (tokens, needed), (refused, read) = lengths_read(fitting), lengths_read(fitting * 100)
     assert (len(tokens), refused) == (context, None)
     assert sum(read) < 2 * sum(needed)
-    assert max(read) == PIECE
+    assert max(read) - PIECE in (0, 1)  # a piece that ends in blank lines may get a line break
