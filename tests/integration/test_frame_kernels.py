@@ -108,3 +108,17 @@ def test_a_step_of_padding_rings_nothing_and_many_shards_are_all_rung(checkpoint
     assert lane.words[1] == 1
     for own in lane.slots:
         own.release()
+
+
+def test_a_peers_choices_are_made_distinct_and_valid(dtype):
+    row = RowFormat(64, 5, str(dtype).removeprefix("torch."))
+    slots = Slots.allocate(row, 2, ON_GPU, in_gpu_memory=False)
+    sent = view_rows(row, torch.frombuffer(slots.host.bytes, dtype=torch.uint8)[: slots.reply_offset])
+    sent.experts[:] = torch.tensor([[2, 3, 2, 0, 2], [4, -2, 2**31 - 1, -(2**31), 3]])
+    sent.weights[:] = torch.tensor([1, 2, 4, 8, 16])
+    table = torch.tensor([[2, slots.frame_address, slots.frame_address + slots.reply_offset]], device=DEVICE)
+    batch = routed_buffers(row, 2, DEVICE)
+    frames.gather(table, ints([-1, -1, 0, 1]), row, batch, torch.empty(2, dtype=torch.int64, device=DEVICE))
+    assert batch.experts.tolist() == [[0, 1, -1, -1, -1], [-1, -1, -1, -1, 1]]
+    assert batch.weights[batch.experts >= 0].tolist() == [21, 2, 16]
+    slots.release()

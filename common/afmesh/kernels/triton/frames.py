@@ -230,8 +230,11 @@ def _gather(
         chosen = tl.load(_typed(address + EXPERTS_AT, experts) + choice, choice < real * TOP_K, -1)
         pair_weights = tl.load(_typed(address + EXPERTS_AT, weights) + TOP_K + choice, choice < real * TOP_K, 0.0)
         local = tl.load(places + chosen, (chosen >= 0) & (chosen < IDS), -1)
-        tl.store(experts + token * TOP_K + choice, local, inside)
-        tl.store(weights + token * TOP_K + choice, pair_weights, inside)
+        # The experts' kernels compute a token's expert once, so a choice that a peer repeats joins its first.
+        same = local[:, None] == local[None, :]
+        repeated = tl.max((same & (choice[None, :] < choice[:, None])).to(tl.int32), 1) > 0
+        tl.store(experts + token * TOP_K + choice, tl.where(repeated, -1, local), inside)
+        tl.store(weights + token * TOP_K + choice, tl.sum(tl.where(same, pair_weights[None, :], 0.0), 1), inside)
         tl.store(targets + token, target)
 
 
