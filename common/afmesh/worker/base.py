@@ -44,9 +44,10 @@ def take_gpu(uuid: str) -> torch.device:
         raise StartupError(f"torch {torch.__version__} cannot use {uuid}; is the NVIDIA driver too old for it?")
     try:
         device = torch.device("cuda", cuda.gpu_index(uuid))
-    except cuda.CudaError as error:
-        raise StartupError(str(error)) from None
-    torch.cuda.set_device(device)
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize()  # by when it has a context, which takes some of the GPU's memory
+    except (cuda.CudaError, torch.AcceleratorError) as error:
+        raise StartupError(f"cannot open {uuid}: {str(error).splitlines()[0]}") from None
     return device
 
 
