@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import gc
 import logging
@@ -33,6 +34,7 @@ PARENT_VARIABLE = "_AFMESH_PARENT"
 _SPAWNER_VARIABLE = "_AFMESH_SPAWNER"
 _REMIND_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
+_SYS_PIDFD_OPEN = 434  # on x86-64 and Arm alike. conda-forge's Python has no os.pidfd_open
 
 
 def run_service(
@@ -118,9 +120,10 @@ def follow_spawner() -> None:
     """
 
     def watch(service: int) -> None:
-        with contextlib.suppress(OSError):  # kernels before 5.3 have no such descriptors
-            with contextlib.suppress(ProcessLookupError):
-                select.select([os.pidfd_open(service)], [], [])
+        descriptor = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, service, 0)
+        if descriptor >= 0:
+            select.select([descriptor], [], [])
+        if descriptor >= 0 or ctypes.get_errno() == errno.ESRCH:  # kernels before 5.3 have no such descriptors
             os._exit(1)
 
     threading.Thread(target=watch, args=(int(os.environ[_SPAWNER_VARIABLE]),), name="parent", daemon=True).start()
