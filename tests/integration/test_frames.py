@@ -7,8 +7,12 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,9 +28,11 @@ from afmesh.runtime.errors import StartupError
 from afmesh.spec.rows import STEP_MODULUS, RowFormat, label
 from afmesh.spec.shards import Layout
 from afmesh.spec.source import ModelSource
+from afmesh.transport import sidecar
 from afmesh.transport.inbound import Graphs, Inbound
 from afmesh.transport.outbound import Outbound
 from afmesh.transport.sidecar import LinkFailed
+from afmesh.transport.ucx import library
 from afmesh.v1.ffn_pb2 import LinkRequest
 from support import dying_sender
 from support.mesh import loop_threads, wait_until
@@ -193,6 +199,23 @@ def test_links_stay_independent_after_answers_to_others_were_lost(ends, lost):
         ends.step(1 - lane, 2 * step, CAPACITY)
         ends.open(lane)
         ends.step(lane, 2 * step + 1, CAPACITY)
+
+
+def test_a_link_that_another_thread_is_closing_is_never_taken_to_be_opening(ends):
+    def close_and_dawdle(*arguments):
+        if closed := library.afm_close(*arguments):
+            forgotten.set()
+            time.sleep(0.2)
+        return closed
+
+    (near, _), forgotten = ends.open(0), threading.Event()
+    near.give_up("it was closed")
+    slow = SimpleNamespace(afm_close=close_and_dawdle, afm_link=library.afm_link, FAILED=library.FAILED)
+    with mock.patch.object(sidecar, "library", slow), ThreadPoolExecutor() as pool:
+        pool.submit(wait_until, near.release, "the link to close")
+        assert forgotten.wait(30)
+        with pytest.raises(LinkFailed, match="it is closed"):
+            near.ready()
 
 
 def test_a_worker_takes_another_shard_only_once_its_links_are_retired(ends):

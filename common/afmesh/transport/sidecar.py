@@ -1,6 +1,7 @@
 """A worker's sidecar: UCX, the loop, and the links that the loop serves."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import threading
@@ -37,21 +38,26 @@ class Link:
         self._closed = False  # the loop has forgotten it, and its number may be another's
         self._closing = threading.Lock()
 
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        with self._closing:
+            if self._closed:
+                raise LinkFailed("it is closed")
+            return function(self._loop, self.number, *arguments)
+
     def ready(self) -> bool:
         """Whether its greeting has crossed. Raises LinkFailed if it never will, or the link has failed since."""
-        status = library.afm_link(self._loop, self.number)
-        if self._closed or status.state == library.FAILED:
-            raise LinkFailed("it is closed" if self._closed else ffi.string(status.failure).decode(errors="replace"))
+        status = self._call(library.afm_link)
+        if status.state == library.FAILED:
+            raise LinkFailed(ffi.string(status.failure).decode(errors="replace"))
         return bool(status.state == library.READY)
 
     def endpoint(self) -> ucx.Endpoint:
-        return ucx.Endpoint(ucx.printed(partial(library.afm_describe, self._loop, self.number)))
+        return ucx.Endpoint(ucx.printed(partial(self._call, library.afm_describe)))
 
     def give_up(self, reason: str) -> None:
         """Ends every present and future wait on it."""
-        with self._closing:
-            if not self._closed:
-                library.afm_fail(self._loop, self.number, reason.encode())
+        with contextlib.suppress(LinkFailed):
+            self._call(library.afm_fail, reason.encode())
 
     def release(self) -> bool:
         """Frees a link that was given up, unless a transfer, a batch or its peer may still touch its slots."""

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from afmesh.runtime.config import MAX_MICROBATCHES
 from afmesh.transport.native import FOLDER, ffi, pointer
@@ -55,12 +55,12 @@ def rdma_ports(resources: Iterable[str]) -> list[str]:
     return sorted({name.partition("/")[2] for name in resources if name.startswith(_RDMA_TRANSPORTS)})
 
 
-def printed(print_to: Callable[[TextIO], object]) -> str:
+def printed(print_to: Callable[[Any], object]) -> str:
     """What a call of UCX's writes to a C stream."""
-    with open(os.memfd_create("ucx"), "w+", errors="replace") as stream:
+    text = ffi.new("char[16384]")
+    with ffi.gc(library.fmemopen(text, len(text) - 1, b"w"), library.fclose) as stream:
         print_to(stream)
-        stream.seek(0)
-        return stream.read()
+    return str(ffi.string(text), errors="replace")
 
 
 class Endpoint(NamedTuple):
