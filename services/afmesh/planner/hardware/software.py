@@ -23,9 +23,9 @@ class Software:
 
 # The mean of two H200 hosts, as `make benchmark ARGS="plan constants"` prints them. UCX ran over CUDA IPC there, where
 # a loop calls the driver for every frame that it pulls. RDMA is taken to cost the same, which is probably too much.
-_UCX = Hop(round_trip=47.4e-6, launch=7.9e-6, frame=23.1e-6, byte=2.3e-12)
-_SHORTCUT = Hop(round_trip=10.5e-6, launch=7.9e-6, frame=1.1e-6, byte=3.8e-12)
-_HOST = HostTimes(_UCX, _SHORTCUT, policy=0.018e-6, sequence=10.0e-6)
+_UCX = Hop(round_trip=44.6e-6, launch=8.2e-6, frame=24.4e-6, byte=2.1e-12)
+_SHORTCUT = Hop(round_trip=10.5e-6, launch=7.4e-6, frame=1.0e-6, byte=4.0e-12)
+_HOST = HostTimes(_UCX, _SHORTCUT, policy=0.015e-6, sequence=9.8e-6)
 # Read off timings on an H100 or H200, whose tensor cores are alike:
 # of Qwen3-30B-A3B's shape in bfloat16 and of Step-3's and DeepSeek-V3's in FP8.
 _CURRENT = Software(
