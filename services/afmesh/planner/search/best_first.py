@@ -15,7 +15,7 @@ from afmesh.spec.sizes import MAX_GRAPH_SEQUENCES
 
 _MIN_SHAPES = 3  # that are simulated
 _FRAME_BUDGET = 200_000  # summed over a search's simulations: a few seconds
-# A search turns wary, and later starts no new shape, after so many shapes or so many budgets.
+# After so many shapes or budgets a search turns wary, and later, if any has met the target, starts no new shape.
 _WARY, _CLOSED = (20, 1.5), (30, 2.5)
 _ESTIMATE_SLACK = 0.04  # share of --tpot-ms by which the estimate of a simulated shape may be too slow
 _MIN_RELATIVE_SCORE = 0.25  # a deployment that scores less, relative to the best, is not shown
@@ -91,7 +91,7 @@ class Search:
         start = predictor.frames
         # The budget is soft: it stretches fourfold, and sixfold while nothing has met the target.
         while (spent := (predictor.frames - start) / _FRAME_BUDGET) < (4 if best else 6):
-            if _past(_CLOSED, len(tries), spent):
+            if best and _past(_CLOSED, len(tries), spent):
                 guesses = [guess for guess in guesses if guess.shape in tries]
             if not guesses:
                 break
