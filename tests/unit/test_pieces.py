@@ -44,12 +44,13 @@ def test_the_tokens_are_those_of_the_whole(encode):
 @pytest.mark.parametrize("unit", [PROSE, "x", "7", "混合"], ids=lambda unit: ascii(unit[:5]))
 def test_a_text_that_cannot_fit_costs_about_as_much_as_one_that_just_does(encode, unit):
     def lengths_read(text):
-        lengths = []
-        return encode_in_pieces(lambda piece: lengths.append(len(piece)) or encode(piece), text, context), lengths
+        pieces = []
+        tokens = encode_in_pieces(lambda piece: pieces.append(piece) or encode(piece), text, context)
+        return tokens, [len(piece.removesuffix("\n")) for piece in pieces]  # one that ends in blanks may be given that
 
     fitting = unit * (3 * PIECE // len(unit))
     context = len(encode(fitting))
     (tokens, needed), (refused, read) = lengths_read(fitting), lengths_read(fitting * 100)
     assert (len(tokens), refused) == (context, None)
     assert sum(read) < 2 * sum(needed)
-    assert max(read) - PIECE in (0, 1)  # a piece that ends in blank lines may get a line break
+    assert max(read) == PIECE
